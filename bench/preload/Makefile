@@ -1,5 +1,5 @@
 # make -C bench/preload OUT=FOLDER builds the programs that run.py times.
-OUT ?= ../../build/preload
+OUT = ../../build/preload
 NVCC ?= nvcc
 NVCCFLAGS ?= -O2 -arch=native
 

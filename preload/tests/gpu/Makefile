@@ -1,7 +1,7 @@
 # Builds the programs of test_gpu.py. The MPI ones are a target of their own.
 ROOT = ../../..
-OUT ?= $(ROOT)/build/preload
-LIBRARIES ?= $(ROOT)/target/release
+OUT = $(ROOT)/build/preload
+LIBRARY_FOLDER ?= $(ROOT)/target/release
 NVCC ?= nvcc
 NVCCFLAGS ?= -O2 -arch=native
 MPIFLAGS ?= $(addprefix -I,$(shell mpicc --showme:incdirs)) $(addprefix -L,$(shell mpicc --showme:libdirs))
@@ -20,7 +20,7 @@ $(OUT)/%: %.cu common.cuh
 $(OUT)/driver_api: driver_api.c
 	$(BUILD) -cudart none -lcuda
 $(OUT)/mpi_linked: mpi.cu common.cuh
-	$(BUILD) $(MPIFLAGS) -lmpi -DLINKED -I$(ROOT)/include -L$(LIBRARIES) -Xlinker -rpath,$(abspath $(LIBRARIES)) -lvralloc
+	$(BUILD) $(MPIFLAGS) -lmpi -DLINKED -I$(ROOT)/include -L$(LIBRARY_FOLDER) -Xlinker -rpath,$(abspath $(LIBRARY_FOLDER)) -lvralloc
 $(OUT)/thrust_loop: $(ROOT)/bench/preload/thrust_loop.cu
 	$(BUILD)
 $(OUT)/thrust_loop_shared: $(ROOT)/bench/preload/thrust_loop.cu
