@@ -37,6 +37,26 @@ TEST(frees_during_exit_are_safe, EACH_STRATEGY | UNSTARTED) {
   EQUAL(stats().allocation.current, 3);
 }
 
+static void *leftover_stream;
+static vralloc_pool leftover_pool;
+
+static void release_leftovers(void) {
+  OK(vralloc_pool_trim(leftover_pool, 0));
+  OK(vralloc_trim(device, 0));
+  OK(vralloc_pool_release(leftover_pool));
+  OK(vralloc_stream_detach(device, leftover_stream));
+  OK(vralloc_stream_detach((vralloc_device){device.kind, VRALLOC_CURRENT}, LEGACY_STREAM));
+}
+
+TEST(other_releases_during_exit_succeed_too, EACH_STRATEGY | UNSTARTED) {
+  atexit(release_leftovers);
+  target_start();
+  leftover_stream = stream_create_attached(0);
+  OK(vralloc_stream_attach(device, LEGACY_STREAM, 0));
+  leftover_pool = pool_create(NULL, 0);
+  OK(vralloc_free(allocate_in(leftover_pool, 8 * MIB, leftover_stream).ptr));
+}
+
 static atomic_bool should_stop;
 
 static void *churn(void *unused) {

@@ -285,6 +285,55 @@ TEST(a_failed_import_leaves_nothing_behind, PAGES | ON_STAND_IN | UNSTARTED) {
   run_as_siblings(export_one, import_through_failures);
 }
 
+static void close_under_a_held_stream(vralloc_block block) {
+  void *stream = stream_create();
+  int gate = stream_hold(stream);
+  verify(block, 1, stream);
+  pthread_t opener = gate_open_soon(gate);
+  OK(vralloc_share_close(block.ptr));
+  CHECK(stream_is_done(stream));
+  thread_join(opener);
+  meet();
+}
+
+static void close_after_a_reset(void) {
+  vralloc_block block = open_share(receive_share());
+  target_reset();
+  close_under_a_held_stream(block);
+}
+
+TEST(a_close_waits_for_work_queued_since_a_device_reset, PAGES | ON_CUDA | ON_STAND_IN | UNSTARTED) {
+  run_as_siblings(export_one, close_after_a_reset);
+}
+
+static void close_in_another_context(void) {
+  int (*create)(void **, unsigned, int) = target_symbol("cuCtxCreate_v2");
+  vralloc_block block = open_share(receive_share());
+  EQUAL(create(&(void *){0}, 0, 0), 0);
+  close_under_a_held_stream(block);
+}
+
+TEST(a_close_waits_for_the_callers_own_context, PAGES | ON_CUDA | ON_STAND_IN | UNSTARTED) {
+  run_as_siblings(export_one, close_in_another_context);
+}
+
+static void *left_open;
+
+__attribute__((destructor)) static void close_what_is_left(void) {
+  if (!left_open) return;
+  OK(vralloc_share_close(left_open));
+  REFUSED(VRALLOC_INVALID_POINTER, vralloc_share_close(&left_open));
+}
+
+static void import_until_exit(void) {
+  left_open = open_share(receive_share()).ptr;
+  meet();
+}
+
+TEST(a_share_can_be_closed_during_exit, SPLITTING | ON_GPU | UNSTARTED) {
+  run_as_siblings(export_one, import_until_exit);
+}
+
 static void import_on_gpu_1(void) {
   vralloc_share share = receive_share();
   vralloc_block block;

@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use super::arguments::{Output, address, check_flags, handle, pointer, read_sized};
 use super::device::vralloc_device;
 use super::pools::{pool_id, vralloc_pool};
-use super::status::{call, let_go, vralloc_status};
+use super::status::{call, let_go, unless_exiting, vralloc_status};
 use crate::allocator::{Allocator, Placement};
 use crate::error::Result;
 use crate::pool::{FreeOrder, PoolChoice};
@@ -141,6 +141,7 @@ pub extern "C" fn vralloc_block_use(ptr: *mut c_void, stream: *mut c_void) -> vr
 #[unsafe(no_mangle)]
 pub extern "C" fn vralloc_trim(device: vralloc_device, keep_bytes: usize) -> vralloc_status {
     let_go(|allocator| {
-        device.known(allocator)?.map_or(Ok(()), |device| allocator.trim(device, keep_bytes as u64))
+        let trim = |device| unless_exiting(allocator.trim(device, keep_bytes as u64));
+        device.known(allocator)?.map_or(Ok(()), trim)
     })
 }

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 
 use super::arguments::{check_flags, handle};
 use super::device::vralloc_device;
-use super::status::{call, let_go, vralloc_status};
+use super::status::{call, let_go, unless_exiting, vralloc_status};
 use crate::allocator::Allocator;
 use crate::error::{Error, Result};
 use crate::pool::Device;
@@ -45,7 +45,11 @@ pub extern "C" fn vralloc_stream_detach(
     device: vralloc_device,
     stream: *mut c_void,
 ) -> vralloc_status {
-    let_go(|allocator| with_streams(allocator, device)?.detach(handle(stream)))
+    let_go(|allocator| {
+        unless_exiting(
+            with_streams(allocator, device).and_then(|device| device.detach(handle(stream))),
+        )
+    })
 }
 
 /// Announces that a capture is about to begin on the device. Announcements nest.

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::ticket::{Endpoint, Ticket};
 use super::wire::{Channel, Offer, garbled};
+use crate::allocator::{Allocator, Target};
 use crate::backing::{Page, map_side_by_side, release_pages};
 use crate::driver::IpcHandle;
 use crate::error::Result;
@@ -88,6 +89,23 @@ impl Import {
     /// How often it has ever been opened.
     pub fn opens(&self) -> u64 {
         self.opens.load(Ordering::Relaxed)
+    }
+
+    /// Waits for the work that may use the mapping. Pages are open to every context of their
+    /// device, such as the caller's own, or the one that follows a reset.
+    pub fn drain(&self, allocator: &Allocator) -> Result<()> {
+        self.context.drain()?;
+        let (driver, own) = (&*self.context.driver, self.context.handle);
+        let caller_has_another = || {
+            ![0, own.id].contains(&driver.current_context_id())
+                && driver.current_device().is_ok_and(|device| device == own.device)
+        };
+        if matches!(self.origin, Origin::Pages(..))
+            && (!self.context.is_alive() || caller_has_another())
+        {
+            allocator.device(Target::gpu(own.device))?.context()?.drain()?;
+        }
+        Ok(())
     }
 
     fn remove(&self) -> Result<()> {

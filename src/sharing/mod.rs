@@ -98,7 +98,7 @@ impl Sharing {
     }
 
     /// Undoes one open. The last one of a mapping waits for the work queued on the device.
-    pub fn close(&self, address: Address) -> Result<()> {
+    pub fn close(&self, allocator: &Allocator, address: Address) -> Result<()> {
         let mut imports = self.imports.lock();
         let opens = imports.opens.get_mut(&address).ok_or_else(|| not_open(address))?;
         let import = opens.pop().flatten();
@@ -110,7 +110,7 @@ impl Sharing {
         let mut waited_at = None;
         while Arc::strong_count(&import) == 1 && waited_at != Some(import.opens()) {
             waited_at = Some(import.opens());
-            if let Err(error) = MutexGuard::unlocked(&mut imports, || import.context.drain()) {
+            if let Err(error) = MutexGuard::unlocked(&mut imports, || import.drain(allocator)) {
                 imports.opens.entry(address).or_default().push(Some(import));
                 return Err(error);
             }
