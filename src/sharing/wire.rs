@@ -7,7 +7,7 @@
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::sockopt::{self, Timeout};
@@ -58,6 +58,21 @@ fn lost(cause: Errno) -> Error {
     }
 }
 
+/// Each try restarts the socket's timeout, so regular signals would keep it from ever ending.
+fn retry_for<T>(
+    patience: Duration,
+    mut call: impl FnMut() -> rustix::io::Result<T>,
+) -> rustix::io::Result<T> {
+    let start = Instant::now();
+    loop {
+        match call() {
+            Err(Errno::INTR) if start.elapsed() < patience => {}
+            Err(Errno::INTR) => return Err(Errno::AGAIN),
+            outcome => return outcome,
+        }
+    }
+}
+
 /// The name is abstract, so it leaves no file behind.
 fn socket_for(endpoint: Endpoint) -> rustix::io::Result<(OwnedFd, SocketAddrUnix)> {
     let name = format!("vralloc-{:032x}", endpoint.0);
@@ -89,7 +104,7 @@ impl Channel {
     pub fn connect(endpoint: Endpoint) -> Result<Channel> {
         let connect = |(socket, address)| {
             let channel = Channel::patient(socket)?;
-            retry_on_intr(|| net::connect(&channel.0, &address)).map(|()| channel)
+            retry_for(PATIENCE, || net::connect(&channel.0, &address)).map(|()| channel)
         };
         socket_for(endpoint).and_then(connect).map_err(lost)?.of_same_user()
     }
@@ -116,7 +131,7 @@ impl Channel {
             control.push(SendAncillaryMessage::ScmRights(fd.as_slice()));
         }
         let send = || net::sendmsg(&self.0, &parts, &mut control, SendFlags::NOSIGNAL);
-        retry_on_intr(send).map(drop).map_err(lost)
+        retry_for(PATIENCE, send).map(drop).map_err(lost)
     }
 
     fn receive(&self) -> Result<(Vec<u8>, Option<OwnedFd>)> {
@@ -125,7 +140,7 @@ impl Channel {
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let parts = &mut [IoSliceMut::new(&mut bytes)];
         let receive = || net::recvmsg(&self.0, parts, &mut control, RecvFlags::CMSG_CLOEXEC);
-        let len = retry_on_intr(receive).map_err(lost)?.bytes;
+        let len = retry_for(PATIENCE, receive).map_err(lost)?.bytes;
         if len == 0 {
             return Err(lost(Errno::CONNRESET));
         }
@@ -199,5 +214,18 @@ impl Channel {
 
     pub fn send_page(&self, len: u64, fd: &OwnedFd) -> Result<()> {
         self.send(&[&[GRANTED], &len.to_le_bytes()], Some(fd.as_fd()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn signals_neither_fail_a_call_nor_prolong_it_for_ever() {
+        let mut outcomes = [Err(Errno::INTR), Ok(())].into_iter();
+        assert_eq!(retry_for(PATIENCE, || outcomes.next().unwrap_or(Err(Errno::IO))), Ok(()));
+        let interrupted = || Err::<(), _>(Errno::INTR);
+        assert_eq!(retry_for(Duration::from_millis(1), interrupted), Err(Errno::AGAIN));
     }
 }
