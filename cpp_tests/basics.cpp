@@ -1,4 +1,5 @@
 // The buffer, guards and exceptions, on host memory.
+#include <optional>
 #include <thread>
 #include <type_traits>
 #include <vector>
@@ -115,6 +116,18 @@ void pools_nest_and_blocks_outlive_them() {
   std::memset(survivor.data(), 1, survivor.size());
 }
 
+void a_route_ends_though_the_one_before_it_is_gone() {
+  const vralloc_pool before = pool_in_use();
+  vralloc::pool inner(host);
+  std::optional<vralloc::pool> outer(std::in_place, host);
+  vralloc::check(vralloc_pool_route_thread(outer->get(), nullptr));
+  {
+    vralloc::scoped_pool route(inner);
+    outer.reset();
+  }
+  EXPECT(pool_in_use() == before);
+}
+
 int main() {
   a_buffer_owns_its_memory();
   an_empty_buffer_knows_its_device();
@@ -123,6 +136,7 @@ int main() {
   a_reporter_hears_its_scope();
   tags_nest();
   pools_nest_and_blocks_outlive_them();
+  a_route_ends_though_the_one_before_it_is_gone();
   EXPECT(live_blocks(host) == 0);
   return failures != 0;
 }

@@ -29,14 +29,17 @@ class pool {
 };
 
 /// Sends this thread's allocations on the pool's device to the pool, for a scope. Scopes nest.
+/// A thread has one route, so an inner scope suspends an outer one for another device too.
 class scoped_pool : detail::immovable {
  public:
   explicit scoped_pool(const pool& target) : target_(target) {
     check(vralloc_pool_route_thread(target_.get(), &previous_));
   }
   ~scoped_pool() {
-    vralloc_pool ended = 0;
-    detail::warn(vralloc_pool_route_thread(previous_, &ended));
+    vralloc_status status = vralloc_pool_route_thread(previous_, nullptr);
+    // The former pool has been released, and its route with it.
+    if (status == VRALLOC_INVALID_ARGUMENT) status = vralloc_pool_route_thread(0, nullptr);
+    detail::warn(status);
   }
 
  private:
