@@ -213,3 +213,16 @@ TEST(a_pressure_callback_that_allocates_does_not_recurse, DEFAULT_STRATEGY) {
   REFUSED(VRALLOC_OUT_OF_MEMORY, try_allocate(0, 40 * MIB, NULL, &out));
   CHECK(1 <= calls && calls <= 4);
 }
+
+/* A field added in that padding would leave struct_size as it is, and be read from old programs. */
+TEST(the_padding_of_a_request_is_ignored, DEFAULT_STRATEGY) {
+  struct {
+    size_t struct_size;
+    vralloc_pool pool;
+    size_t alignment;
+    uint32_t flags, padding;
+  } first_release = {.struct_size = sizeof first_release, .padding = UINT32_MAX};
+  vralloc_block block;
+  OK(vralloc_allocate_with(device, 1, NULL, (vralloc_request *)&first_release, &block));
+  OK(vralloc_free(block.ptr));
+}

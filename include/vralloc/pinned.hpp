@@ -7,6 +7,7 @@ namespace vralloc {
 
 /// Freed memory is reused only after the device work queued before the free, so a container may
 /// be destroyed while a copy from it is in flight, as long as its elements' destructors write nothing.
+/// The device is the one that was current at the allocation: wait for copies on others yourself.
 template <class T>
 struct pinned_allocator {
   using value_type = T;
