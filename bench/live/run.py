@@ -21,7 +21,7 @@ Workers = dict[str, ProcessPoolExecutor]
 GPU_BOUND = {"gpt2_pretrain", "llama_finetune", "gnn_train", "weight_prefetch", "stream_phases"}
 WARM_UP_LIMIT = 36 << 30  # Keeps one worker's cache from starving the others.
 # The three allocators try these side by side, so they must fit three times.
-UNDER_A_LIMIT = {"llama_lora", "detection_train"}
+UNDER_A_LIMIT = {"llama_generate", "llama_lora", "detection_train"}
 STARTED = time.monotonic()
 
 
@@ -94,7 +94,7 @@ def main() -> None:
 
     command = commands.add_parser("measure", help="run the jobs and save the results")
     command.add_argument("--jobs", nargs="+", choices=jobs, default=jobs)
-    command.add_argument("--rounds", type=int, default=3)
+    command.add_argument("--rounds", type=int, default=5)
     command.set_defaults(run=measure)
 
     commands.add_parser("publish", help="write the tables of docs/python.md").set_defaults(run=publish)
