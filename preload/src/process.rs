@@ -1,7 +1,7 @@
 //! Whether the interposer acts in this process, and its warnings.
 
 use std::fmt::Display;
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 use std::sync::OnceLock;
 use std::sync::atomic::{
     AtomicBool,
@@ -75,6 +75,22 @@ pub fn given_up() -> Option<&'static str> {
 
 /// One write, so that the lines of several processes do not mix. A closed stream is no error.
 pub fn say(message: impl Display) {
+    let _ = write_line(std::io::stderr(), message);
+}
+
+/// A pipe with no reader gives an error, and not the signal that would end the program.
+pub fn write_line(mut to: impl Write, message: impl Display) -> std::io::Result<()> {
     let line = format!("vralloc: {message}\n");
-    let _ = std::io::stderr().write_all(line.as_bytes());
+    // SAFETY: the sets and the time are plain data, and the thread's mask is put back.
+    unsafe {
+        let [mut pipe, mut before]: [libc::sigset_t; 2] = std::mem::zeroed();
+        libc::sigaddset(&mut pipe, libc::SIGPIPE);
+        libc::pthread_sigmask(libc::SIG_BLOCK, &pipe, &mut before);
+        let written = to.write_all(line.as_bytes());
+        if written.as_ref().is_err_and(|error| error.kind() == ErrorKind::BrokenPipe) {
+            libc::sigtimedwait(&pipe, std::ptr::null_mut(), &std::mem::zeroed());
+        }
+        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
+        written
+    }
 }

@@ -1,8 +1,7 @@
 //! The line that a process writes at exit when asked to.
 
 use std::fs::{File, OpenOptions};
-use std::io::Write;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::unix::fs::MetadataExt;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -65,6 +64,8 @@ impl Usage {
 /// A copy of standard error, which many programs close as they exit, and the identity of its file.
 static STANDARD_ERROR: OnceLock<(File, (u64, u64))> = OnceLock::new();
 static CLOSED: AtomicBool = AtomicBool::new(false);
+/// The copy goes far above the numbers that programs choose, or else to any that the limit allows.
+const LOWEST_DESCRIPTORS: [i32; 2] = [700, 3];
 
 fn destination() -> Option<&'static Destination> {
     (process::options().ok()?.summary.as_ref()).filter(|_| !process::is_off())
@@ -74,9 +75,17 @@ fn identity(file: &File) -> Option<(u64, u64)> {
     file.metadata().ok().map(|about| (about.dev(), about.ino()))
 }
 
+fn copy_standard_error(lowest: i32) -> Option<File> {
+    // SAFETY: a descriptor that this call gives is open, and ours alone.
+    unsafe {
+        let copy = libc::fcntl(libc::STDERR_FILENO, libc::F_DUPFD_CLOEXEC, lowest);
+        (copy >= 0).then(|| File::from_raw_fd(copy))
+    }
+}
+
 pub fn keep_destination() {
     if destination() == Some(&Destination::StandardError)
-        && let Ok(copy) = std::io::stderr().as_fd().try_clone_to_owned().map(File::from)
+        && let Some(copy) = LOWEST_DESCRIPTORS.into_iter().find_map(copy_standard_error)
         && let Some(identity) = identity(&copy)
     {
         let _ = STANDARD_ERROR.set((copy, identity));
@@ -85,10 +94,12 @@ pub fn keep_destination() {
     }
 }
 
-/// The program may have closed our copy too, and used its number again.
+/// The program may have closed our copy too, and used its number again, even for the same file.
 fn kept_standard_error() -> Option<&'static File> {
     let (copy, original) = STANDARD_ERROR.get().filter(|_| !CLOSED.load(Relaxed))?;
-    (identity(copy) == Some(*original)).then_some(copy)
+    // SAFETY: it only reads the flags, which `dup2` clears.
+    let flags = unsafe { libc::fcntl(copy.as_raw_fd(), libc::F_GETFD) };
+    (flags == libc::FD_CLOEXEC && identity(copy) == Some(*original)).then_some(copy)
 }
 
 /// A child that goes into the background must not keep its caller's pipe open.
@@ -102,7 +113,7 @@ extern "C" fn close_in_child() {
 
 fn write_to_standard_error(line: &str) {
     match kept_standard_error() {
-        Some(mut copy) => _ = copy.write_all(format!("vralloc: {line}\n").as_bytes()),
+        Some(copy) => _ = process::write_line(copy, line),
         None => process::say(line),
     }
 }
@@ -127,8 +138,7 @@ pub fn write_if_asked(usage: fn() -> Usage) {
     let path = folder.join(options::expand(name, &host, id, &rank).unwrap_or_default());
     // One appending write lets many processes share a file.
     let file = OpenOptions::new().create(true).append(true).open(&path);
-    let text = format!("vralloc: {line}\n");
-    if let Err(error) = file.and_then(|mut file| file.write_all(text.as_bytes())) {
+    if let Err(error) = file.and_then(|file| process::write_line(file, &line)) {
         process::say(format_args!("{line} (not written to {path:?}: {error})"));
     }
 }

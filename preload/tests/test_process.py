@@ -65,9 +65,27 @@ def test_the_summary_outlasts_a_closed_standard_error():
     assert preloaded("ls", "/").summaries == [NOTHING]
 
 
+@pytest.mark.parametrize("options", ["summary", "cache:lots"])
+def test_a_pipe_with_no_reader_does_not_end_the_program(churn, options):
+    script = (
+        "import os, signal, sys; reader, writer = os.pipe(); os.close(reader); os.dup2(writer, 2);"
+        "signal.signal(signal.SIGPIPE, signal.SIG_DFL); os.execv(sys.argv[1], sys.argv[1:])"
+    )
+    preloaded(sys.executable, "-c", script, *churn, VRALLOC_PRELOAD=options)
+
+
 def test_a_background_child_does_not_keep_standard_error_open():
     outcome = preloaded("bash", "-c", "(ls -l /proc/$BASHPID/fd; :) 2>/dev/null </dev/null; :")
     assert outcome.output.count("pipe:") == 1
+
+
+@pytest.mark.parametrize("inheritable", [True, False])
+def test_a_child_keeps_the_programs_own_copies_of_standard_error(inheritable):
+    script = (
+        f"import os; copies = [os.dup2(2, n, {inheritable}) for n in range(3, {1024 if inheritable else 100})];"
+        "os.wait() if os.fork() else print(sum(os.path.exists(f'/proc/self/fd/{n}') for n in copies) - len(copies))"
+    )
+    assert preloaded(sys.executable, "-c", script).output == "0\n"
 
 
 @pytest.mark.parametrize("variable", ["RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"])
