@@ -7,7 +7,7 @@ use std::sync::Arc;
 use crate::blocks::State;
 use crate::pool::{Place, Pool};
 use crate::pools::{self, Block};
-use crate::vendor::{OUT_OF_MEMORY, STRAY_ADDRESS, SUCCESS, Status, Vendor};
+use crate::vendor::{OUT_OF_MEMORY, STRAY_ADDRESS, SUCCESS, Status, Vendor, is_default_stream};
 use crate::{allocator, capture, process, wait};
 
 /// No driver grants this much, and asking gives its own out-of-memory result.
@@ -92,7 +92,7 @@ fn serve(pool: &Arc<Pool>, bytes: usize, flags: u32) -> Result<usize, i32> {
         drop(registry);
         // Giving back waits for the device, which an allocation must not do.
         if pool.is_in_the_way_after_allocating(size)
-            && capture::excluding(|| pool.vendor.is_idle(pool.context)) == Some(true)
+            && capture::excluding(pool.context, || pool.vendor.is_idle(pool.context)) == Some(true)
         {
             pool.give_back();
         }
@@ -145,11 +145,27 @@ pub fn free_on(
         unclaim(&block);
         return forward(STRAY_ADDRESS);
     }
-    if block.marked {
-        return wait_and_free(&block);
+    let pool = &block.pool;
+    // The allocator would take a default stream for that of the block's device.
+    let is_foreign =
+        is_default_stream(stream) && vendor.stream_device(stream) != Some(pool.context.device);
+    if block.marked || is_foreign {
+        // The stream's context need not be one that a plain free waits for.
+        let mut status = SUCCESS;
+        vendor.relaxed(&mut || status = vendor.synchronize_stream(stream));
+        if status != SUCCESS {
+            unclaim(&block);
+            return status;
+        }
+        if block.marked {
+            return wait_and_free(&block);
+        }
+        pools::lock().set_freed(&block);
+        (pool.allocator.free_idle)(address);
+    } else {
+        free_later(&block, || (pool.allocator.free_on)(address, stream));
     }
-    free_later(&block, || (block.pool.allocator.free_on)(address, stream));
-    block.pool.settle_after_freeing(block.size);
+    pool.settle_after_freeing(block.size);
     SUCCESS
 }
 
@@ -177,7 +193,8 @@ fn try_free_async(block: &Block) -> bool {
     if !pool.frees_async || block.marked || !wait::has_one_user(pool) {
         return false;
     }
-    let freed = capture::excluding(|| free_later(block, || (pool.allocator.free)(block.address)));
+    let free = || free_later(block, || (pool.allocator.free)(block.address));
+    let freed = capture::excluding(pool.context, free);
     if freed.is_some() {
         pool.settle_after_freeing(block.size);
     }
@@ -187,6 +204,7 @@ fn try_free_async(block: &Block) -> bool {
 /// `free` is a call of the allocator that orders the block's reuse after queued work.
 fn free_later(block: &Block, free: impl FnOnce() -> i32) {
     pools::lock().set_freed(block);
+    block.pool.note_deferred_free();
     if free() != allocator::OK {
         process::give_up(&block.pool.allocator.error());
     }

@@ -9,27 +9,35 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use parking_lot::RwLock;
 
 use crate::process;
-use crate::vendor::{SUCCESS, Status, Vendor};
+use crate::vendor::{Context, SUCCESS, Status, Vendor};
 
 static CAPTURES: AtomicUsize = AtomicUsize::new(0);
-/// Read-locked by each call that must not overlap a capture.
-static EXCLUSION: RwLock<()> = RwLock::new(());
+/// Read-locked by each call that must not overlap a capture. Each device has its own, since the
+/// work that a free waits for may itself wait for what another device is about to capture.
+static EXCLUSIONS: [RwLock<()>; 64] = [const { RwLock::new(()) }; _];
+
+fn exclusion(device: i32) -> &'static RwLock<()> {
+    &EXCLUSIONS[device as usize % EXCLUSIONS.len()]
+}
 
 pub fn is_under_way() -> bool {
     CAPTURES.load(SeqCst) != 0
 }
 
-/// Runs `action` unless a capture is under way, and lets none begin meanwhile.
-pub fn excluding<T>(action: impl FnOnce() -> T) -> Option<T> {
+/// Runs `action` unless a capture is under way, and lets none begin on the device meanwhile.
+pub fn excluding<T>(context: Context, action: impl FnOnce() -> T) -> Option<T> {
     // Only a capture that is beginning takes the lock for writing.
-    let _held = EXCLUSION.try_read()?;
+    let _held = exclusion(context.device).try_read()?;
     (!is_under_way()).then(action)
 }
 
-pub fn begin(begin: impl FnOnce() -> Status) -> Status {
+pub fn begin(vendor: &dyn Vendor, stream: usize, begin: impl FnOnce() -> Status) -> Status {
     process::note_use();
     CAPTURES.fetch_add(1, SeqCst);
-    drop(EXCLUSION.write());
+    match vendor.stream_device(stream) {
+        Some(device) => drop(exclusion(device).write()),
+        None => EXCLUSIONS.iter().for_each(|lock| drop(lock.write())),
+    }
     let status = begin();
     if status != SUCCESS {
         CAPTURES.fetch_sub(1, SeqCst);

@@ -48,6 +48,8 @@ pub struct Pool {
     pub place: Place,
     /// Its blocks are parts of the driver's allocations, not whole ones.
     pub is_carved: bool,
+    /// Its memory is not the context's, and does not die with it.
+    pub outlives_context: bool,
     pub frees_async: bool,
     id: u64,
     device: Device,
@@ -59,6 +61,7 @@ pub struct Pool {
     /// Bytes allocated less bytes freed since the last review, wrapping.
     change: AtomicUsize,
     nearly_full: AtomicBool,
+    has_deferred_frees: AtomicBool,
     small_frees_until_audit: AtomicU64,
     anchors: Mutex<Anchors>,
 }
@@ -114,6 +117,7 @@ impl Pool {
             context,
             place,
             is_carved,
+            outlives_context: strategy == "pages",
             frees_async,
             id: allocator.create_pool(device, &settings)?,
             device,
@@ -124,6 +128,7 @@ impl Pool {
             small_frees_until_audit: AtomicU64::new(FEWEST_FREES_PER_AUDIT),
             anchors: Mutex::default(),
             change: AtomicUsize::new(0),
+            has_deferred_frees: AtomicBool::new(false),
             nearly_full: AtomicBool::new(is_nearly_full(memory)),
         })
     }
@@ -218,14 +223,25 @@ impl Pool {
         } else if !self.is_carved {
             if bytes < GRANULE && self.place == Place::Device && self.pins_too_much() {
                 self.give_back();
+            } else if self.has_deferred_frees.load(Relaxed) {
+                // The cap of `bins` leaves out blocks that are not yet known to be unused.
+                self.trim_to_cap();
             }
         } else if reviewed {
             // Only `bins` has a cap of its own.
-            let stats = self.stats();
-            if idle_bytes(&stats) > self.cache_bytes {
-                let live = stats.allocated_bytes.current as usize;
-                (self.allocator.pool_trim)(self.id, live + self.cache_bytes);
-            }
+            self.trim_to_cap();
+        }
+    }
+
+    pub fn note_deferred_free(&self) {
+        self.has_deferred_frees.store(true, Relaxed);
+    }
+
+    fn trim_to_cap(&self) {
+        let stats = self.stats();
+        if idle_bytes(&stats) > self.cache_bytes {
+            let live = stats.allocated_bytes.current as usize;
+            (self.allocator.pool_trim)(self.id, live + self.cache_bytes);
         }
     }
 

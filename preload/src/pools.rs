@@ -130,8 +130,11 @@ pub fn forget(choose: impl Fn(&Pool) -> bool) {
         blocks.retain(|block| block.state == State::Live);
         blocks.iter().for_each(|block| registry.stop_counting(block));
         drop(registry);
-        for block in blocks {
-            (pool.allocator.free_idle)(block.address);
+        // The address of a block that has died may be another context's by now.
+        if pool.outlives_context || !pool.vendor.is_destroyed(pool.context) {
+            for block in blocks {
+                (pool.allocator.free_idle)(block.address);
+            }
         }
         pool.release();
     }

@@ -10,8 +10,8 @@ use std::sync::Once;
 
 use crate::pool::Place;
 use crate::pools::{self, Block};
-use crate::process;
 use crate::vendor::{NOT_SUPPORTED, STRAY_ADDRESS, SUCCESS, Status, Vendor};
+use crate::{allocator, process};
 
 // Pointer attributes, which CUDA and HIP number alike.
 const HOST_POINTER: u32 = 4;
@@ -78,7 +78,11 @@ pub unsafe fn correct_attribute(block: &Block, attribute: u32, data: *mut c_void
         _ if block.pool.is_carved => {}
         // SAFETY: the caller's promise; the attribute is the size of a pointer.
         RANGE_START => unsafe { data.cast::<usize>().write_unaligned(block.address) },
-        // SAFETY: likewise.
+        // SAFETY: the caller's promise. HIP may write no more than the low half.
+        RANGE_SIZE if block.pool.vendor.kind() == allocator::HIP => unsafe {
+            data.cast::<u32>().write_unaligned(block.requested as u32);
+        },
+        // SAFETY: the caller's promise; the attribute is the size of a pointer.
         RANGE_SIZE => unsafe { data.cast::<usize>().write_unaligned(block.requested) },
         _ => {}
     }

@@ -5,6 +5,7 @@ pub type Status = i32;
 pub const SUCCESS: Status = 0;
 pub const OUT_OF_MEMORY: Status = 2;
 pub const NOT_INITIALIZED: Status = 3;
+pub const PEER_ACCESS_ALREADY_ENABLED: Status = 704;
 pub const NOT_SUPPORTED: Status = 801;
 
 /// An address that no allocation has. A call about a block that the program has freed is forwarded
@@ -13,6 +14,11 @@ pub const STRAY_ADDRESS: usize = 0x1000;
 
 const PER_THREAD_STREAM: usize = 2;
 const RELAXED_CAPTURE_MODE: u32 = 2;
+
+/// Whether `stream` is the legacy or the per-thread stream of the caller's context.
+pub fn is_default_stream(stream: usize) -> bool {
+    stream <= PER_THREAD_STREAM
+}
 
 /// What `stream` means to the per-thread form of a function.
 pub fn or_per_thread(stream: usize) -> usize {
@@ -48,15 +54,17 @@ pub trait Vendor: Sync {
 
     /// Blocks until all queued work is done. It ruins any capture.
     fn synchronize(&self) -> Status;
+    fn synchronize_stream(&self, stream: usize) -> Status;
     /// Whether all queued work is known to be done. It ruins any capture.
     fn is_idle(&self, context: Context) -> bool;
     /// Whether `stream` is capturing, or `None` if it cannot be used.
     fn capture_status(&self, stream: usize) -> Option<bool>;
     fn exchange_capture_mode(&self, mode: &mut u32);
+    fn stream_device(&self, stream: usize) -> Option<i32>;
 
     fn memory(&self) -> Option<Memory>;
-    fn allocate(&self, bytes: usize) -> Result<usize, Status>;
-    fn free(&self, address: usize) -> Status;
+    fn allocate(&self, bytes: usize, is_pinned: bool) -> Result<usize, Status>;
+    fn free(&self, address: usize, is_pinned: bool) -> Status;
 
     /// Whether the thread has an error that the program has yet to read.
     fn has_error(&self) -> bool {

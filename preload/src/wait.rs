@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use parking_lot::Mutex;
 
 use crate::pool::{self, Place, Pool};
-use crate::vendor::{Context, OUT_OF_MEMORY, SUCCESS, Status, Vendor};
+use crate::vendor::{Context, OUT_OF_MEMORY, PEER_ACCESS_ALREADY_ENABLED, SUCCESS, Status, Vendor};
 use crate::{allocator, capture, pools, process};
 
 /// Small enough to fit in memory that the driver already has.
@@ -28,6 +28,11 @@ pub fn note_user(vendor: &dyn Vendor, context: Context, owner: Option<i32>) {
     let mut users = USERS.lock();
     users.retain(|&user| user != (context, owner) && !vendor.is_destroyed(user.0));
     users.push((context, owner));
+}
+
+/// The allocator, whose calls we do not see, may have enabled the access before the program.
+pub fn has_peer_access(status: Status) -> bool {
+    matches!(status, SUCCESS | PEER_ACCESS_ALREADY_ENABLED)
 }
 
 /// The thread's context has been given access to the plain allocations of device `owner`.
@@ -87,7 +92,8 @@ pub fn for_users(pool: &Pool) -> Status {
 fn for_context(vendor: &dyn Vendor, context: Context) -> Status {
     vendor.within(context, &mut || {
         let may_synchronize = !HAS_HIDDEN_CONTEXTS.load(Relaxed);
-        let synchronized = may_synchronize.then(|| capture::excluding(|| vendor.synchronize()));
+        let synchronized =
+            may_synchronize.then(|| capture::excluding(context, || vendor.synchronize()));
         synchronized.flatten().unwrap_or_else(|| probe(vendor))
     })
 }
@@ -96,15 +102,28 @@ fn for_context(vendor: &dyn Vendor, context: Context) -> Status {
 /// program's free would have waited, and fails where it would have failed.
 #[cold]
 fn probe(vendor: &dyn Vendor) -> Status {
+    let had_error = vendor.has_error();
+    let status = probe_with(vendor, false);
+    if status != OUT_OF_MEMORY {
+        return status;
+    }
+    if !had_error {
+        vendor.clear_error();
+    }
+    // The card is full, and a pinned free waits too.
+    probe_with(vendor, true)
+}
+
+fn probe_with(vendor: &dyn Vendor, is_pinned: bool) -> Status {
     let mut block = Err(OUT_OF_MEMORY);
-    vendor.relaxed(&mut || block = vendor.allocate(PROBE_BYTES));
+    vendor.relaxed(&mut || block = vendor.allocate(PROBE_BYTES, is_pinned));
     let address = match block {
         Ok(address) => address,
         Err(status) => return status,
     };
-    let status = vendor.free(address);
+    let status = vendor.free(address, is_pinned);
     if status != SUCCESS {
-        vendor.relaxed(&mut || _ = vendor.free(address));
+        vendor.relaxed(&mut || _ = vendor.free(address, is_pinned));
     }
     status
 }

@@ -1,7 +1,8 @@
 """The scenarios of stand_in/scenarios.c, through each way that a program reaches each driver."""
 
 import pytest
-from harness import BINARIES, PRELOAD, preloaded, unchanged
+from conftest import SOURCES
+from harness import BINARIES, PRELOAD, plain, preloaded, unchanged
 
 CUDA = ["cuda linked", "cuda dlsym", "cuda runtime"]
 HIP = ["hip6 linked", "hip7 linked", "hip7 dlsym"]
@@ -11,6 +12,7 @@ AS_BEFORE = [
     "free_waits",
     "free_waits_during_a_capture",
     "captures",
+    "capture_begins_beside_a_free",
     "out_of_memory_during_a_capture",
     "pointers",
     "errors",
@@ -19,6 +21,7 @@ AS_BEFORE = [
     "holds_little_more",
     "scattered_blocks_are_not_kept",
     "reset",
+    "reset_beside_allocations",
     "second_device_only",
     "threads",
     "forks",
@@ -54,7 +57,16 @@ def test_what_only_the_preload_does(program, scenario):
 
 
 @only_cuda
-@pytest.mark.parametrize("scenario", ["filling_up_empties_the_cache", "ordered_free_returns"])
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        "filling_up_empties_the_cache",
+        "ordered_free_returns",
+        "ordered_free_from_a_peer",
+        "ordered_free_of_a_registered_block",
+        "ordered_frees_keep_to_the_cap",
+    ],
+)
 def test_what_needs_cuda(program, scenario):
     assert preloaded(*program, scenario).warnings == []
 
@@ -64,6 +76,12 @@ def test_ipc_opens_the_right_bytes(program, importer):
     command = f"LD_PRELOAD='{importer}' '{program[0]}' {program[1]} imports"
     outcome = unchanged(*program, "exports", IMPORTER=command)
     assert outcome.output.split()[2::3] == ["1", "11", "2", "12"]
+
+
+def test_a_range_size_is_no_wider_than_hips(build, tmp_path):
+    program, library = build("scenarios.c", "hip7"), tmp_path / "narrow_size.so"
+    plain("cc", "-shared", "-fPIC", SOURCES / "narrow_size.c", "-o", library, "-ldl")
+    preloaded(program, "linked", "narrow_range_size", LD_PRELOAD=f"{PRELOAD}:{library}")
 
 
 def test_a_limit_holds(program):
@@ -80,12 +98,18 @@ def test_an_async_free_neither_waits_nor_reuses_early(program, strategy):
     preloaded(*program, "free_returns", options="free:async", VRALLOC_CONF=f"strategy:{strategy}")
 
 
+def test_async_frees_keep_to_the_cap(program):
+    unchanged(*program, "async_frees_keep_to_the_cap", options="free:async")
+
+
 @pytest.mark.parametrize("scenario", ["captures", "errors", "whole_card", "reset", "threads", "forks"])
 def test_async_frees_change_nothing_else(program, scenario):
     unchanged(*program, scenario, options="free:async")
 
 
-@pytest.mark.parametrize("scenario", ["churn", "free_waits", "captures", "whole_card", "reset", "threads"])
+@pytest.mark.parametrize(
+    "scenario", ["churn", "free_waits", "free_waits_during_a_capture", "captures", "whole_card", "reset", "threads"]
+)
 def test_pages_change_nothing_else(program, scenario):
     unchanged(*program, scenario, VRALLOC_CONF="strategy:pages")
 
@@ -135,6 +159,10 @@ def test_one_failed_call_of_its_own_does_not_fail_the_program(churn, call, nth):
 )
 def test_a_program_that_links_vralloc_has_one_state(build, flags):
     assert preloaded(build("also_linked.c", "cuda", *flags)).warnings == []
+
+
+def test_a_free_waits_for_a_peer_that_vralloc_enabled_first(build):
+    preloaded(build("linked_peer.c", "cuda", f"-L{BINARIES}", f"-Wl,-rpath,{BINARIES}", "-lvralloc"))
 
 
 @only_cuda

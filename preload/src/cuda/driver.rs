@@ -2,7 +2,7 @@
 
 use crate::allocator;
 use crate::linker::Library;
-use crate::vendor::{Context, Memory, SUCCESS, Status, Vendor, imports};
+use crate::vendor::{Context, Memory, SUCCESS, Status, Vendor, imports, is_default_stream};
 
 pub static LIBRARY: Library = Library::new("libcuda.so");
 
@@ -27,11 +27,15 @@ imports! { LIBRARY;
     fn cuEventCreate(event: &mut usize, flags: u32);
     fn cuEventQuery(event: usize);
     fn cuEventDestroy_v2(event: usize);
+    fn cuStreamGetCtx(stream: usize, context: &mut usize);
+    fn cuStreamSynchronize(stream: usize);
     fn cuStreamIsCapturing(stream: usize, status: &mut u32);
     fn cuThreadExchangeStreamCaptureMode(mode: &mut u32);
     fn cuMemGetInfo_v2(free: &mut usize, total: &mut usize);
     fn cuMemAlloc_v2(address: &mut usize, bytes: usize);
     fn cuMemFree_v2(address: usize);
+    fn cuMemAllocHost_v2(address: &mut usize, bytes: usize);
+    fn cuMemFreeHost(address: usize);
 }
 
 pub struct Cuda;
@@ -109,6 +113,10 @@ impl Vendor for Cuda {
         cuCtxSynchronize()
     }
 
+    fn synchronize_stream(&self, stream: usize) -> Status {
+        cuStreamSynchronize(stream)
+    }
+
     fn is_idle(&self, context: Context) -> bool {
         let mut event = 0;
         if cuEventCreate(&mut event, EVENT_DISABLE_TIMING) != SUCCESS {
@@ -129,20 +137,30 @@ impl Vendor for Cuda {
         cuThreadExchangeStreamCaptureMode(mode);
     }
 
+    fn stream_device(&self, stream: usize) -> Option<i32> {
+        if is_default_stream(stream) {
+            return self.current().map(|context| context.device);
+        }
+        let mut handle = 0;
+        (cuStreamGetCtx(stream, &mut handle) == SUCCESS).then_some(())?;
+        describe(handle).map(|context| context.device)
+    }
+
     fn memory(&self) -> Option<Memory> {
         let mut memory = Memory::default();
         (cuMemGetInfo_v2(&mut memory.free, &mut memory.total) == SUCCESS).then_some(memory)
     }
 
-    fn allocate(&self, bytes: usize) -> Result<usize, Status> {
+    fn allocate(&self, bytes: usize, is_pinned: bool) -> Result<usize, Status> {
         let mut address = 0;
-        match cuMemAlloc_v2(&mut address, bytes) {
+        let allocate = if is_pinned { cuMemAllocHost_v2 } else { cuMemAlloc_v2 };
+        match allocate(&mut address, bytes) {
             SUCCESS => Ok(address),
             status => Err(status),
         }
     }
 
-    fn free(&self, address: usize) -> Status {
-        cuMemFree_v2(address)
+    fn free(&self, address: usize, is_pinned: bool) -> Status {
+        if is_pinned { cuMemFreeHost(address) } else { cuMemFree_v2(address) }
     }
 }

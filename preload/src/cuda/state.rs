@@ -36,23 +36,27 @@ fn begin_context(mut out: Out, mut forward: impl FnMut(Out) -> Status) -> Status
 
 hooks! { crate::cuda::driver::LIBRARY;
     fn cuStreamBeginCapture(stream: usize) since 10000 => |forward| {
-        capture::begin(|| forward(stream))
+        capture::begin(&Cuda, stream, || forward(stream))
     };
     fn cuStreamBeginCapture_ptsz(stream: usize) since 10000 => |forward| {
-        capture::begin(|| forward(stream))
+        capture::begin(&Cuda, stream, || forward(stream))
     };
     fn cuStreamBeginCapture_v2(stream: usize, mode: usize) since 10010 => |forward| {
-        capture::begin(|| forward(stream, mode))
+        capture::begin(&Cuda, stream, || forward(stream, mode))
     };
     fn cuStreamBeginCapture_v2_ptsz(stream: usize, mode: usize) since 10010 => |forward| {
-        capture::begin(|| forward(stream, mode))
+        capture::begin(&Cuda, stream, || forward(stream, mode))
     };
     fn cuStreamBeginCaptureToGraph(
         stream: usize, graph: usize, nodes: usize, edges: usize, count: usize, mode: usize
-    ) since 12030 => |forward| capture::begin(|| forward(stream, graph, nodes, edges, count, mode));
+    ) since 12030 => |forward| {
+        capture::begin(&Cuda, stream, || forward(stream, graph, nodes, edges, count, mode))
+    };
     fn cuStreamBeginCaptureToGraph_ptsz(
         stream: usize, graph: usize, nodes: usize, edges: usize, count: usize, mode: usize
-    ) since 12030 => |forward| capture::begin(|| forward(stream, graph, nodes, edges, count, mode));
+    ) since 12030 => |forward| {
+        capture::begin(&Cuda, stream, || forward(stream, graph, nodes, edges, count, mode))
+    };
     fn cuStreamEndCapture(stream: usize, graph: usize) since 10000 => |forward| {
         capture::end(&Cuda, stream, || forward(stream, graph))
     };
@@ -62,7 +66,7 @@ hooks! { crate::cuda::driver::LIBRARY;
 
     fn cuCtxEnablePeerAccess(owner: usize, flags: usize) since 4000 => |forward| {
         let status = cache::with_room(&Cuda, || forward(owner, flags));
-        if status == SUCCESS && let Some(owner) = driver::describe(owner) {
+        if wait::has_peer_access(status) && let Some(owner) = driver::describe(owner) {
             wait::note_peer(&Cuda, owner.device);
         }
         status

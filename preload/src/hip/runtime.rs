@@ -2,7 +2,7 @@
 
 use crate::allocator;
 use crate::linker::Library;
-use crate::vendor::{Context, Memory, SUCCESS, Status, Vendor, imports};
+use crate::vendor::{Context, Memory, SUCCESS, Status, Vendor, imports, is_default_stream};
 
 pub static LIBRARY: Library = Library::new("libamdhip64");
 
@@ -10,11 +10,15 @@ imports! { LIBRARY;
     fn hipGetDevice(device: &mut i32);
     fn hipSetDevice(device: i32);
     fn hipDeviceSynchronize();
+    fn hipStreamGetDevice(stream: usize, device: &mut i32);
+    fn hipStreamSynchronize(stream: usize);
     fn hipStreamIsCapturing(stream: usize, status: &mut u32);
     fn hipThreadExchangeStreamCaptureMode(mode: &mut u32);
     fn hipMemGetInfo(free: &mut usize, total: &mut usize);
     fn hipMalloc(address: &mut usize, bytes: usize);
     fn hipFree(address: usize);
+    fn hipHostMalloc(address: &mut usize, bytes: usize, flags: u32);
+    fn hipHostFree(address: usize);
     fn hipPeekAtLastError();
     fn hipGetLastError();
 }
@@ -59,6 +63,10 @@ impl Vendor for Hip {
         hipDeviceSynchronize()
     }
 
+    fn synchronize_stream(&self, stream: usize) -> Status {
+        hipStreamSynchronize(stream)
+    }
+
     /// HIP cannot tell without waiting.
     fn is_idle(&self, _: Context) -> bool {
         false
@@ -73,21 +81,34 @@ impl Vendor for Hip {
         hipThreadExchangeStreamCaptureMode(mode);
     }
 
+    fn stream_device(&self, stream: usize) -> Option<i32> {
+        if is_default_stream(stream) {
+            return self.current().map(|context| context.device);
+        }
+        let mut device = 0;
+        (hipStreamGetDevice(stream, &mut device) == SUCCESS).then_some(device)
+    }
+
     fn memory(&self) -> Option<Memory> {
         let mut memory = Memory::default();
         (hipMemGetInfo(&mut memory.free, &mut memory.total) == SUCCESS).then_some(memory)
     }
 
-    fn allocate(&self, bytes: usize) -> Result<usize, Status> {
+    fn allocate(&self, bytes: usize, is_pinned: bool) -> Result<usize, Status> {
         let mut address = 0;
-        match hipMalloc(&mut address, bytes) {
+        let status = if is_pinned {
+            hipHostMalloc(&mut address, bytes, 0)
+        } else {
+            hipMalloc(&mut address, bytes)
+        };
+        match status {
             SUCCESS => Ok(address),
             status => Err(status),
         }
     }
 
-    fn free(&self, address: usize) -> Status {
-        hipFree(address)
+    fn free(&self, address: usize, is_pinned: bool) -> Status {
+        if is_pinned { hipHostFree(address) } else { hipFree(address) }
     }
 
     fn has_error(&self) -> bool {

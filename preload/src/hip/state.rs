@@ -7,14 +7,16 @@ use crate::{cache, capture, pools, wait};
 
 hooks! { crate::hip::runtime::LIBRARY;
     fn hipStreamBeginCapture(stream: usize, mode: usize) => |forward| {
-        capture::begin(|| forward(stream, mode))
+        capture::begin(&Hip, stream, || forward(stream, mode))
     };
     fn hipStreamBeginCapture_spt(stream: usize, mode: usize) => |forward| {
-        capture::begin(|| forward(stream, mode))
+        capture::begin(&Hip, stream, || forward(stream, mode))
     };
     fn hipStreamBeginCaptureToGraph(
         stream: usize, graph: usize, nodes: usize, edges: usize, count: usize, mode: usize
-    ) => |forward| capture::begin(|| forward(stream, graph, nodes, edges, count, mode));
+    ) => |forward| {
+        capture::begin(&Hip, stream, || forward(stream, graph, nodes, edges, count, mode))
+    };
     fn hipStreamEndCapture(stream: usize, graph: usize) => |forward| {
         capture::end(&Hip, stream, || forward(stream, graph))
     };
@@ -24,7 +26,7 @@ hooks! { crate::hip::runtime::LIBRARY;
 
     fn hipDeviceEnablePeerAccess(owner: i32, flags: usize) => |forward| {
         let status = cache::with_room(&Hip, || forward(owner, flags));
-        if status == SUCCESS {
+        if wait::has_peer_access(status) {
             wait::note_peer(&Hip, owner);
         }
         status

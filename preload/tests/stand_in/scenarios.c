@@ -1,5 +1,7 @@
 /* Usage: scenarios ENTRANCE SCENARIO. A program that knows nothing of vralloc. The stand-in has
  * 4096 MiB on each device, and its device memory can be read from the host. */
+#define _GNU_SOURCE
+#include <dlfcn.h>
 #include <pthread.h>
 #include <string.h>
 #include <sys/wait.h>
@@ -143,6 +145,29 @@ static void free_returns(void) {
   stand_in_release(gate);
   MUST(gpu.synchronize());
   CHECK(writes == 1 && next[0] == 2);
+}
+
+static void async_frees_keep_to_the_cap(void) {
+  enum { COUNT = 40 };
+  char *blocks[COUNT];
+  for (int i = 0; i < COUNT; i++) blocks[i] = device_block(20 * MiB);
+  for (int i = 0; i < COUNT; i++) MUST(gpu.free(blocks[i]));
+  CHECK(held() <= CACHE_CAP);
+}
+
+/* The first device's work cannot finish until the second device's capture has. */
+static void capture_begins_beside_a_free(void) {
+  void *graph, *status;
+  char *block = device_block(4 * MiB);
+  int gate = held_write(block);
+  pthread_t freer = spawn(free_block, block);
+  gpu_select(1);
+  void *stream = new_stream();
+  usleep(50000);
+  alarm(10);
+  MUST(gpu.begin_capture(stream, THREAD_LOCAL) || gpu.end_capture(stream, &graph));
+  stand_in_release(gate);
+  MUST(pthread_join(freer, &status) || status);
 }
 
 static void captures(void) {
@@ -293,6 +318,28 @@ static void reset(void) {
   }
 }
 
+enum { LEFT_AT_RESET = 2000 };
+static int *neighbours[LEFT_AT_RESET];
+
+static void *allocate_after_reset(void *unused) {
+  gpu_select(1);
+  while (stand_in_usage(0).contexts) continue;
+  for (int i = 0; i < LEFT_AT_RESET; i++) *(neighbours[i] = (int *)device_block(512)) = i;
+  return NULL;
+}
+
+/* The driver gives the addresses of the first device's blocks to the second. */
+static void reset_beside_allocations(void) {
+  gpu_select(1);
+  cache(MiB);
+  gpu_select(0);
+  for (int i = 0; i < LEFT_AT_RESET; i++) device_block(512);
+  pthread_t neighbour = spawn(allocate_after_reset, NULL);
+  gpu_reset(0);
+  MUST(pthread_join(neighbour, NULL));
+  for (int i = 0; i < LEFT_AT_RESET; i++) CHECK(*neighbours[i] == i);
+}
+
 static void second_device_only(void) {
   gpu_select(1);
   MUST(free_elsewhere(device_block(4 * MiB)) || free_elsewhere(device_block(1000 * MiB)));
@@ -404,8 +451,18 @@ static void vendor_specific(void) {
   MUST(take_page(&page, CARD));
   SHOW(hipGetLastError() != 0);
 }
+
+/* Needs narrow_size.c. */
+static void narrow_range_size(void) {
+  enum { RANGE_SIZE = 12 };
+  int (*attribute)(void *, int, void *) = dlsym(RTLD_DEFAULT, "hipPointerGetAttribute");
+  uint32_t size[2] = {0, 7};
+  MUST(attribute(size, RANGE_SIZE, device_block(1000)));
+  CHECK(size[0] == 1000 && size[1] == 7);
+}
 #else
 int cuPointerGetAttribute(void *, int, void *), cuMemFreeAsync(void *, void *);
+int cuMemcpyAsync(void *, void *, size_t, void *);
 int cuMemAllocPitch_v2(char **, size_t *, size_t, size_t, unsigned);
 int cuCtxCreate_v2(void **, unsigned, int), cuCtxDestroy_v2(void *);
 enum { CONTEXT = 1, BUFFER_ID = 7 };
@@ -457,6 +514,45 @@ static void ordered_free_returns(void) {
   MUST(gpu.synchronize());
   CHECK(device_block(4 * MiB) == block);
 }
+
+static void *freeing_stream;
+static int free_in_order(void *block) { return cuMemFreeAsync(block, freeing_stream); }
+
+/* A default stream is that of the caller's device, whichever device has the block. */
+static void ordered_free_from_a_peer(void) {
+  gpu_select(1);
+  gpu_enable_peer(0);
+  for (intptr_t stream = 0; stream <= 2; stream++) {
+    gpu_select(0);
+    char *block = device_block(4 * MiB);
+    gpu_select(1);
+    int gate = stand_in_hold(freeing_stream = (void *)stream);
+    writes = 0;
+    MUST(stand_in_launch(freeing_stream, write_and_count, block, 512, 1));
+    pthread_t releaser = spawn(release_soon, (void *)(intptr_t)gate);
+    MUST(free_in_order(block));
+    gpu_select(0);
+    CHECK(device_block(4 * MiB) != block || writes == 1);
+    MUST(pthread_join(releaser, NULL));
+  }
+}
+
+/* A copy needs no peer access, so only the stream tells of this one. */
+static void ordered_free_of_a_registered_block(void) {
+  uint64_t id;
+  char *block = device_block(4 * MiB);
+  MUST(cuPointerGetAttribute(&id, BUFFER_ID, block));
+  gpu_select(1);
+  char *copy = device_block(4 * MiB);
+  int gate = stand_in_hold(freeing_stream = new_stream());
+  MUST(cuMemcpyAsync(copy, block, 512, freeing_stream) || stand_in_launch(freeing_stream, write_and_count, copy, 1, 1));
+  check_that_it_waits(free_in_order, block, gate);
+}
+
+static void ordered_frees_keep_to_the_cap(void) {
+  gpu.free = free_in_order;
+  async_frees_keep_to_the_cap();
+}
 #endif
 
 #define ON_DEVICE_0(name) {#name, name, 1}
@@ -470,9 +566,15 @@ static const struct { const char *name; void (*run)(void); int selects; } scenar
     ON_DEVICE_0(nearly_full), ON_DEVICE_0(filling_up_empties_the_cache), ON_DEVICE_0(limit_of_100_mib),
     ON_DEVICE_0(reset), ON_DEVICE_0(threads), ON_DEVICE_0(forks), ON_DEVICE_0(exports),
     ON_DEVICE_0(imports), ON_DEVICE_0(export_is_refused), ON_DEVICE_0(vendor_specific),
+    ON_DEVICE_0(async_frees_keep_to_the_cap), ON_DEVICE_0(capture_begins_beside_a_free),
+    ON_DEVICE_0(reset_beside_allocations),
     BY_ITSELF(second_device_only), BY_ITSELF(fork_before_use), BY_ITSELF(exits),
-#ifndef HIP
+#ifdef HIP
+    ON_DEVICE_0(narrow_range_size),
+#else
     ON_DEVICE_0(ordered_free_returns), ON_DEVICE_0(registered_pages_stay),
+    ON_DEVICE_0(ordered_free_from_a_peer), ON_DEVICE_0(ordered_free_of_a_registered_block),
+    ON_DEVICE_0(ordered_frees_keep_to_the_cap),
 #endif
 };
 
