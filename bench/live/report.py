@@ -23,6 +23,7 @@ BEGIN, END = "<!-- begin: written by bench/live/run.py publish -->", "<!-- end -
 
 Runs = list[Run]
 Job = dict[str, Runs]
+Rounds = list[dict[str, float]]  # Each allocator's milliseconds in each interleaved run.
 
 
 def held(runs: Runs) -> int:
@@ -97,7 +98,32 @@ def time_table(jobs: dict[str, Job], main_jobs: dict[str, Job]) -> str:
     ]
     mean = statistics.geometric_mean(map(slowdown, main_jobs.values()))
     rows.insert(len(main_jobs), ["**geometric mean**", "", "", "", f"**{mean - 1:+.1%}**", "", ""])
-    return table(["Seconds", *ALLOCATORS, "Against the faster", "Noise", "Losses"], rows)
+    return table(["Seconds, alone", *ALLOCATORS, "Against the faster", "Noise", "Losses"], rows)
+
+
+def mean_seconds(rounds: Rounds, allocator: str) -> float:
+    return statistics.mean(each[allocator] for each in rounds) / 1000
+
+
+def paired_slowdowns(rounds: Rounds) -> list[float]:
+    """Over all runs and then in each, against the peer that is faster over all."""
+    peer = min("native", "expandable", key=lambda name: mean_seconds(rounds, name))
+    groups = [rounds, *([each] for each in rounds)]
+    return [mean_seconds(group, "vralloc") / mean_seconds(group, peer) for group in groups]
+
+
+def interleaved_table(jobs: dict[str, Rounds]) -> str:
+    def against_the_faster(group: list[Rounds]) -> list[str]:
+        whole, *each = map(statistics.geometric_mean, zip(*map(paired_slowdowns, group), strict=True))
+        return [f"{whole - 1:+.1%}", f"{min(each) - 1:+.1%} to {max(each) - 1:+.1%}"]
+
+    rows = [
+        [name, *(f"{mean_seconds(rounds, each):.3f}" for each in ALLOCATORS), *against_the_faster([rounds])]
+        for name, rounds in sorted(jobs.items())
+    ]
+    mean, spread = against_the_faster(list(jobs.values()))
+    rows.append(["**geometric mean**", "", "", "", f"**{mean}**", spread])
+    return table(["Seconds, interleaved", *ALLOCATORS, "Against the faster", "In single runs"], rows)
 
 
 def limit_table(limits: dict[str, Any]) -> str:
@@ -111,15 +137,17 @@ def limit_table(limits: dict[str, Any]) -> str:
 def tables(results: dict[str, Any]) -> str:
     main, streams = ({name: results["runs"][name] for name in sorted(names)} for names in (MAIN_JOBS, STREAM_JOBS))
     counts = sorted({len(runs) for job in results["runs"].values() for runs in job.values()})
-    return "\n\n".join(
-        [
-            f"{results['gpu']}, PyTorch {results['torch']}, {' or '.join(map(str, counts))} runs of each.",
-            efficiency_table(main),
-            stream_table(streams),
-            time_table(main | streams, main),
-            limit_table(results["limits"]),
-        ]
-    )
+    parts = [
+        f"{results['gpu']}, PyTorch {results['torch']}, {' or '.join(map(str, counts))} runs of each.",
+        efficiency_table(main),
+        stream_table(streams),
+        limit_table(results["limits"]),
+        time_table(main | streams, main),
+    ]
+    if turns := results.get("interleaved"):
+        count = len(turns["jobs"][MAIN_JOBS[0]])
+        parts += [f"{turns['gpu']}, PyTorch {turns['torch']}, {count} runs of each.", interleaved_table(turns["jobs"])]
+    return "\n\n".join(parts)
 
 
 def publish(results: dict[str, Any], page: Path) -> None:

@@ -1,11 +1,14 @@
 """Runs real PyTorch jobs under vralloc and under PyTorch's own allocator in both its modes.
 
-Needs an 80 GB GPU to itself, the package vralloc, and torch, torchvision, transformers, peft and torch_geometric.
+Needs the package vralloc, torch, torchvision, transformers, peft and torch_geometric, and a GPU to itself: 80 GB for
+`measure`, and 130 GB for `interleave`, where the three allocators hold a job at once.
 """
 
 import argparse
+import itertools
 import json
 import multiprocessing
+import os
 import sys
 import time
 from concurrent.futures import Future, ProcessPoolExecutor
@@ -76,6 +79,36 @@ def measure(args: argparse.Namespace) -> None:
             save(results, args.results)
 
 
+def take_turns(workers: Workers, job: str, first: int) -> dict[str, float]:
+    """Each allocator's milliseconds from the second step on. Who goes first changes with each step."""
+    totals = dict.fromkeys(workers, 0.0)
+    for step in itertools.count():
+        order = rotated(list(workers), first + step)
+        times = {name: workers[name].submit(worker.next_step_ms, job).result() for name in order}
+        if None in times.values():
+            break
+        for name, ms in times.items():
+            totals[name] += ms if ms and step else 0
+    return {name: round(total, 3) for name, total in totals.items()}
+
+
+def interleave(args: argparse.Namespace) -> None:
+    results = json.loads(args.results.read_text())
+    workers = start_workers()
+    machine = workers["vralloc"].submit(worker.describe_machine)
+    warm_up(workers, report.MAIN_JOBS)
+    turns: dict[str, report.Rounds] = {}
+    results["interleaved"] = {**machine.result(), "jobs": turns}
+    # The speed of a shared host differs between cores, and drifts over seconds.
+    for process in workers.values():
+        process.submit(worker.pin_to, max(os.sched_getaffinity(0))).result()
+    for round_ in range(args.rounds):
+        for job in report.MAIN_JOBS:
+            turns.setdefault(job, []).append(take_turns(workers, job, round_))
+            log(f"{job}: {turns[job][-1]}")
+        save(results, args.results)
+
+
 def publish(args: argparse.Namespace) -> None:
     report.publish(json.loads(args.results.read_text()), HERE.parents[1] / "docs" / "python.md")
 
@@ -92,10 +125,14 @@ def main() -> None:
     commands = parser.add_subparsers(required=True)
     jobs = report.STREAM_JOBS + report.MAIN_JOBS
 
-    command = commands.add_parser("measure", help="run the jobs and save the results")
+    command = commands.add_parser("measure", help="run each job alone and save the results")
     command.add_argument("--jobs", nargs="+", choices=jobs, default=jobs)
     command.add_argument("--rounds", type=int, default=5)
     command.set_defaults(run=measure)
+
+    command = commands.add_parser("interleave", help="time the jobs step by step in turn, and add that to the results")
+    command.add_argument("--rounds", type=int, default=3)
+    command.set_defaults(run=interleave)
 
     commands.add_parser("publish", help="write the tables of docs/python.md").set_defaults(run=publish)
     args = parser.parse_args()

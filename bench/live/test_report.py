@@ -22,6 +22,14 @@ def test_time_is_compared_with_the_faster_peer():
     assert round(report.noise(job), 3) == 0.333
 
 
+def test_interleaved_runs_all_count_and_show_their_spread():
+    rounds = [
+        {"vralloc": 900, "native": 1000, "expandable": 1200},
+        {"vralloc": 2400, "native": 2000, "expandable": 2000},
+    ]
+    assert "| job | 1.650 | 1.500 | 1.600 | +10.0% | -10.0% to +20.0% |" in report.interleaved_table({"job": rounds})
+
+
 def test_a_difference_in_any_step_shows():
     job = {name: [run(losses=[2.0, 1.0])] for name in report.ALLOCATORS}
     assert report.losses(job) == "identical"

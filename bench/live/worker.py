@@ -1,11 +1,14 @@
 """Runs jobs in a process that keeps one allocator, so that kernels are loaded and planned once."""
 
+import contextlib
+import functools
 import gc
 import importlib
 import itertools
 import os
 import random
 import sys
+import time
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
@@ -108,3 +111,30 @@ def measure(job: str) -> Run:
         reserved=stats["reserved_bytes.all.peak"],
         given_back=torch.cuda.mem_get_info()[0] - free_after_job,
     )
+
+
+def pin_to(core: int) -> None:
+    import torch
+
+    torch.set_num_threads(1)
+    for thread in os.listdir("/proc/self/task"):
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread), {core})
+
+
+@functools.cache
+def in_progress(job: str) -> Iterator["torch.Tensor"]:
+    return start(job)
+
+
+def next_step_ms(job: str) -> float | None:
+    """Runs one step and waits for the GPU. After the last, it empties the cache and gives None."""
+    import torch
+
+    steps, started = in_progress(job), time.perf_counter()
+    if next(steps, None) is None:
+        in_progress.cache_clear()
+        give_memory_back()
+        return None
+    torch.cuda.synchronize()
+    return round(1000 * (time.perf_counter() - started), 3)
