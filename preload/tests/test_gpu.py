@@ -82,6 +82,9 @@ def test_an_async_free_returns_while_a_kernel_runs():
     [("preloaded", "bins"), ("linked", "segments"), ("linked", "bins"), ("linked", "pages")],
 )
 def test_mpi(transport, how, strategy):
+    program("mpi")
+    if "mpi_built_with_cuda_support:value:true" not in plain("ompi_info", "--parsable", "--all").output:
+        pytest.skip("this Open MPI was built without CUDA support")
     rank = [program("mpi_linked")] if how == "linked" else [COMMAND, "run", "--summary", "--", program("mpi")]
     launch = ["mpirun", "-n", 2, "--oversubscribe", "--mca", "opal_cuda_support", 1, *MPI[transport]]
     outcome = plain(*launch, *rank, VRALLOC_CONF=f"strategy:{strategy}")
