@@ -56,7 +56,7 @@ void the_same_goes_for_second_streams() {
   buffer with_handle(host, 1, nullptr);
   with_handle.use_on(b);
   with_handle.reset_on(a);
-  EXPECT(used_on == nullptr && freed_on == VRALLOC_NO_STREAM);
+  EXPECT(used_on == b && freed_on == VRALLOC_NO_STREAM);
 
   std::optional<attached_stream> guard(std::in_place, b, host);
   buffer early(host, 1, nullptr), late(host, 1, nullptr);

@@ -566,6 +566,9 @@ vralloc_status vralloc_free(void *ptr);
 /**
  * Frees a block once the work queued so far on `stream` is done. Order the allocating stream's
  * uses before that yourself: its handle is not touched, and it may be gone.
+ *
+ * With VRALLOC_NO_STREAM the streams given to vralloc_block_use may be gone too: the free waits
+ * for all work in their contexts, in the allocating stream's, and in the caller's.
  */
 vralloc_status vralloc_free_on(void *ptr, void *stream);
 

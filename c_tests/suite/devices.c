@@ -178,3 +178,32 @@ TEST(a_gpu_that_is_stuck_holds_up_no_other, SPLITTING | ON_STAND_IN) {
   gate_open(gate);
   thread_join(stuck);
 }
+
+static void free_with_no_stream_under_work(vralloc_block block, void *stream) {
+  int gate = stream_hold(stream);
+  fill(block, 1, stream);
+  stream_destroy(stream);
+  target_use(0);
+  pthread_t opener = gate_open_soon(gate);
+  OK(vralloc_free_on(block.ptr, VRALLOC_NO_STREAM));
+  /* The stand-in aborts if this takes the memory from under the work. */
+  OK(vralloc_trim(block.device, 0));
+  thread_join(opener);
+  EQUAL(stats_of(block.device).reserved_bytes.current, 0);
+}
+
+TEST(a_free_with_no_stream_waits_for_the_allocating_context, EACH_STRATEGY | ON_CUDA | ON_STAND_IN | ALONE) {
+  int (*create)(void **, unsigned, int) = target_symbol("cuCtxCreate_v2");
+  EQUAL(create(&(void *){0}, 0, 0), 0);
+  void *stream = stream_create();
+  free_with_no_stream_under_work(allocate(16 * MIB, stream), stream);
+}
+
+TEST(a_free_with_no_stream_waits_for_a_peer_whose_stream_is_gone, EACH_STRATEGY | ON_STAND_IN) {
+  vralloc_block block = allocate(16 * MIB, NULL);
+  OK(vralloc_peer_enable(gpu(1), gpu(0)));
+  target_use(1);
+  void *stream = stream_create();
+  OK(vralloc_block_use(block.ptr, stream));
+  free_with_no_stream_under_work(block, stream);
+}

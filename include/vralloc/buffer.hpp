@@ -61,10 +61,10 @@ class buffer {
   /// Concrete, and kept by a buffer of zero bytes and by one that was moved from or reset.
   vralloc_device device() const noexcept { return block_.device; }
 
-  /// Makes reuse of the memory wait for `stream` too, which may also be destroyed first.
+  /// Makes reuse of the memory wait for `stream` too, which is alive now but may be destroyed first.
   void use_on(stream_view stream) {
     if (empty()) return;
-    if (stream.is_surely_alive()) check(vralloc_block_use(block_.ptr, stream.get()));
+    check(vralloc_block_use(block_.ptr, stream.get()));
     for (stream_view& known : other_streams_) {
       if (known.get() == stream.get() && known.is_surely_alive() == stream.is_surely_alive()) return;
     }
@@ -89,6 +89,7 @@ class buffer {
   }
 
   /// Hands the memory to the caller, who frees it through the C interface, after every use.
+  /// The rules of `vralloc_block_use` then apply to the streams given to `use_on`.
   [[nodiscard]] void* release() noexcept {
     void* ptr = block_.ptr;
     forget();

@@ -114,6 +114,9 @@ pub extern "C" fn vralloc_free(ptr: *mut c_void) -> vralloc_status {
 
 /// Frees a block once the work queued so far on `stream` is done. Order the allocating stream's
 /// uses before that yourself: its handle is not touched, and it may be gone.
+///
+/// With VRALLOC_NO_STREAM the streams given to vralloc_block_use may be gone too: the free waits
+/// for all work in their contexts, in the allocating stream's, and in the caller's.
 #[unsafe(no_mangle)]
 pub extern "C" fn vralloc_free_on(ptr: *mut c_void, stream: *mut c_void) -> vralloc_status {
     let_go(

@@ -103,6 +103,16 @@ impl Device {
             (order == FreeOrder::Allocating).then(|| heap.stream_of(heap.ranges[node].label));
         let last = named.as_ref().map(|sighting| &sighting.stream).or(allocating);
         let others = heap.notes.get(&node).into_iter().flat_map(|notes| &notes.uses);
+        // With no stream named, any that is not attached may be gone. Its context stands in for it.
+        let is_unnamed = order == FreeOrder::On(StreamHandle::NONE);
+        let (gone, others): (Vec<_>, Vec<_>) = others.partition(|stream| {
+            is_unnamed && !matches!(*stream.attachment(), Attachment::Attached { .. })
+        });
+        let own = is_unnamed.then(|| heap.stream_of(heap.ranges[node].label));
+        let covered = last.map(|stream| stream.context.handle.id);
+        let contexts = own.into_iter().chain(gone).map(|stream| &stream.context);
+        let uncovered = contexts.filter(|context| Some(context.handle.id) != covered);
+        let drains: Vec<Hold> = uncovered.map(Hold::until_drained).collect();
         let users = last.into_iter().chain(others).map(|stream| {
             Ok((stream.clone(), unless_exiting(self.streams.capture_on(stream))?.flatten()))
         });
@@ -110,6 +120,7 @@ impl Device {
 
         let info = announce.map(|_| self.describe_block(&heap, node));
         let mut notes = heap.end_block(node);
+        notes.holds.extend(drains);
         if let (Some(announce), Some(info)) = (announce, info) {
             drop(heap);
             announce(&info);
