@@ -22,6 +22,11 @@ for streams in -U -D; do
 done
 cc -std=c11 "${strict[@]}" -fsyntax-only -Iinclude abi/frozen/interface.c ||
     die "the header no longer keeps the interface in abi/frozen"
+python3 abi/describe.py include/vralloc.h | awk -F '[(), ]+' '
+    NR == FNR { frozen[$0]; if ($1 ~ /SIZE$/) size[$2] = $3; next }
+    $1 == "FIELD" && !($0 in frozen) && $4 < size[$2] + 0 { print $2 "." $3; found = 1 }
+    END { exit found }' abi/frozen/interface.c - ||
+    die "a new field lies in padding, which older programs leave unset"
 
 cargo build --locked --release --workspace
 library_dir=$(realpath "${CARGO_TARGET_DIR:-target}/release")

@@ -16,6 +16,7 @@ PREAMBLE = """\
 
 #define CONSTANT(name, value) _Static_assert(name == value, #name " changed")
 #define SIZE(type, size) _Static_assert(sizeof(type) == size, #type " may not grow")
+#define LEAST_SIZE(type, size) _Static_assert(sizeof(type) >= size, #type " shrank")
 #define FIELD(type, field, offset, size) \\
   _Static_assert(offsetof(type, field) == offset && sizeof(((type *)0)->field) == size, \\
                  #type "." #field " changed")
@@ -35,8 +36,8 @@ def print_statements(header: str) -> Iterator[str]:
     ):
         fields = re.findall(r"(\w+)(?:\[\w+\])?[;,]", body)
         yield 'puts("");'
-        if fields[0] != "struct_size":
-            yield f'printf("SIZE({struct}, %zu);\\n", sizeof({struct}));'
+        rule = "LEAST_SIZE" if fields[0] == "struct_size" else "SIZE"
+        yield f'printf("{rule}({struct}, %zu);\\n", sizeof({struct}));'
         for field in fields:
             yield (
                 f'printf("FIELD({struct}, {field}, %zu, %zu);\\n",'

@@ -636,7 +636,8 @@ vralloc_status vralloc_stat_read(const vralloc_stats *stats, const char *name, u
 
 /**
  * Applies options such as "strategy:segments,limit:20GiB" over those of the environment variable
- * VRALLOC_CONF: all of them, or on an error none.
+ * VRALLOC_CONF: all of them, or none if one is refused. Like vralloc_limit_set, a new limit stays
+ * in force even if the driver then fails to take memory back.
  */
 vralloc_status vralloc_configure(const char *options);
 

@@ -3,6 +3,7 @@
 
 #define CONSTANT(name, value) _Static_assert(name == value, #name " changed")
 #define SIZE(type, size) _Static_assert(sizeof(type) == size, #type " may not grow")
+#define LEAST_SIZE(type, size) _Static_assert(sizeof(type) >= size, #type " shrank")
 #define FIELD(type, field, offset, size) \
   _Static_assert(offsetof(type, field) == offset && sizeof(((type *)0)->field) == size, \
                  #type "." #field " changed")
@@ -47,6 +48,7 @@ SIZE(vralloc_device, 8);
 FIELD(vralloc_device, kind, 0, 4);
 FIELD(vralloc_device, index, 4, 4);
 
+LEAST_SIZE(vralloc_device_info, 304);
 FIELD(vralloc_device_info, struct_size, 0, 8);
 FIELD(vralloc_device_info, device, 8, 8);
 FIELD(vralloc_device_info, name, 16, 256);
@@ -62,6 +64,7 @@ FIELD(vralloc_block, ptr, 0, 8);
 FIELD(vralloc_block, size, 8, 8);
 FIELD(vralloc_block, device, 16, 8);
 
+LEAST_SIZE(vralloc_request, 32);
 FIELD(vralloc_request, struct_size, 0, 8);
 FIELD(vralloc_request, pool, 8, 8);
 FIELD(vralloc_request, alignment, 16, 8);
@@ -84,6 +87,7 @@ FIELD(vralloc_class_stats, segment, 192, 32);
 FIELD(vralloc_class_stats, inactive_split, 224, 32);
 FIELD(vralloc_class_stats, inactive_split_bytes, 256, 32);
 
+LEAST_SIZE(vralloc_stats, 968);
 FIELD(vralloc_stats, struct_size, 0, 8);
 FIELD(vralloc_stats, initialized, 8, 1);
 FIELD(vralloc_stats, strategy_fallback, 9, 1);
@@ -110,12 +114,14 @@ FIELD(vralloc_stats, stream_waits, 944, 8);
 FIELD(vralloc_stats, host_waits, 952, 8);
 FIELD(vralloc_stats, limit_bytes, 960, 8);
 
+LEAST_SIZE(vralloc_option, 288);
 FIELD(vralloc_option, struct_size, 0, 8);
 FIELD(vralloc_option, name, 8, 8);
 FIELD(vralloc_option, help, 16, 8);
 FIELD(vralloc_option, value, 24, 256);
 FIELD(vralloc_option, origin, 280, 8);
 
+LEAST_SIZE(vralloc_event, 80);
 FIELD(vralloc_event, struct_size, 0, 8);
 FIELD(vralloc_event, ptr, 8, 8);
 FIELD(vralloc_event, alloc_size, 16, 8);
@@ -131,6 +137,7 @@ SIZE(vralloc_saved_block, 16);
 FIELD(vralloc_saved_block, ptr, 0, 8);
 FIELD(vralloc_saved_block, requested_size, 8, 8);
 
+LEAST_SIZE(vralloc_range, 96);
 FIELD(vralloc_range, struct_size, 0, 8);
 FIELD(vralloc_range, ptr, 8, 8);
 FIELD(vralloc_range, size, 16, 8);
@@ -145,6 +152,7 @@ FIELD(vralloc_range, segment_size, 80, 8);
 FIELD(vralloc_range, small_pool, 88, 1);
 FIELD(vralloc_range, on_pages, 89, 1);
 
+LEAST_SIZE(vralloc_share, 192);
 FIELD(vralloc_share, struct_size, 0, 8);
 FIELD(vralloc_share, opaque, 8, 184);
 
@@ -154,6 +162,7 @@ FIELD(vralloc_holder, blocks, 8, 8);
 FIELD(vralloc_holder, bytes, 16, 8);
 FIELD(vralloc_holder, largest_bytes, 24, 8);
 
+LEAST_SIZE(vralloc_oom, 216);
 FIELD(vralloc_oom, struct_size, 0, 8);
 FIELD(vralloc_oom, cause, 8, 4);
 FIELD(vralloc_oom, device, 12, 8);

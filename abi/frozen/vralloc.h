@@ -566,6 +566,9 @@ vralloc_status vralloc_free(void *ptr);
 /**
  * Frees a block once the work queued so far on `stream` is done. Order the allocating stream's
  * uses before that yourself: its handle is not touched, and it may be gone.
+ *
+ * With VRALLOC_NO_STREAM the streams given to vralloc_block_use may be gone too: the free waits
+ * for all work in their contexts, in the allocating stream's, and in the caller's.
  */
 vralloc_status vralloc_free_on(void *ptr, void *stream);
 
@@ -633,7 +636,8 @@ vralloc_status vralloc_stat_read(const vralloc_stats *stats, const char *name, u
 
 /**
  * Applies options such as "strategy:segments,limit:20GiB" over those of the environment variable
- * VRALLOC_CONF: all of them, or on an error none.
+ * VRALLOC_CONF: all of them, or none if one is refused. Like vralloc_limit_set, a new limit stays
+ * in force even if the driver then fails to take memory back.
  */
 vralloc_status vralloc_configure(const char *options);
 

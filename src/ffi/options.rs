@@ -20,7 +20,8 @@ pub struct vralloc_option {
 }
 
 /// Applies options such as "strategy:segments,limit:20GiB" over those of the environment variable
-/// VRALLOC_CONF: all of them, or on an error none.
+/// VRALLOC_CONF: all of them, or none if one is refused. Like vralloc_limit_set, a new limit stays
+/// in force even if the driver then fails to take memory back.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vralloc_configure(options: *const c_char) -> vralloc_status {
     // SAFETY: the header's contract.
