@@ -12,6 +12,7 @@ from processes import MIB
 
 @pytest.fixture(autouse=True)
 def empty_host():
+    vralloc.trim("host")
     yield
     vralloc.set_limit(None, "host")
     vralloc.trim("host")
