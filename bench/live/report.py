@@ -93,11 +93,11 @@ def stream_table(jobs: dict[str, Job]) -> str:
 def time_table(jobs: dict[str, Job], main_jobs: dict[str, Job]) -> str:
     rows = [
         [name, *(f"{seconds(job[each]):.3f}" for each in ALLOCATORS)]
-        + [f"{slowdown(job) - 1:+.1%}", f"{noise(job):.1%}" if len(job["vralloc"]) > 1 else "one run", losses(job)]
+        + [f"{slowdown(job) - 1:+z.1%}", f"{noise(job):.1%}" if len(job["vralloc"]) > 1 else "one run", losses(job)]
         for name, job in jobs.items()
     ]
     mean = statistics.geometric_mean(map(slowdown, main_jobs.values()))
-    rows.insert(len(main_jobs), ["**geometric mean**", "", "", "", f"**{mean - 1:+.1%}**", "", ""])
+    rows.insert(len(main_jobs), ["**geometric mean**", "", "", "", f"**{mean - 1:+z.1%}**", "", ""])
     return table(["Seconds, alone", *ALLOCATORS, "Against the faster", "Noise", "Losses"], rows)
 
 
@@ -115,7 +115,7 @@ def paired_slowdowns(rounds: Rounds) -> list[float]:
 def interleaved_table(jobs: dict[str, Rounds]) -> str:
     def against_the_faster(group: list[Rounds]) -> list[str]:
         whole, *each = map(statistics.geometric_mean, zip(*map(paired_slowdowns, group), strict=True))
-        return [f"{whole - 1:+.1%}", f"{min(each) - 1:+.1%} to {max(each) - 1:+.1%}"]
+        return [f"{whole - 1:+z.1%}", f"{min(each) - 1:+z.1%} to {max(each) - 1:+z.1%}"]
 
     rows = [
         [name, *(f"{mean_seconds(rounds, each):.3f}" for each in ALLOCATORS), *against_the_faster([rounds])]
