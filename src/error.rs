@@ -62,3 +62,12 @@ impl fmt::Display for Error {
 }
 
 impl std::error::Error for Error {}
+
+/// For a release whose only invalid state is the exit: the driver then refuses every call, and
+/// nothing is reused after that.
+pub(crate) fn unless_exiting<T>(outcome: Result<T>) -> Result<Option<T>> {
+    match outcome {
+        Err(error) if error.kind() == ErrorKind::InvalidState => Ok(None),
+        outcome => outcome.map(Some),
+    }
+}

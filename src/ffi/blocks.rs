@@ -5,9 +5,9 @@ use std::ffi::c_void;
 use super::arguments::{Output, address, check_flags, handle, pointer, read_sized};
 use super::device::vralloc_device;
 use super::pools::{pool_id, vralloc_pool};
-use super::status::{call, let_go, unless_exiting, vralloc_status};
+use super::status::{call, let_go, vralloc_status};
 use crate::allocator::{Allocator, Placement};
-use crate::error::Result;
+use crate::error::{Result, unless_exiting};
 use crate::pool::{FreeOrder, PoolChoice};
 
 /// Ignore the routes of the thread and the stream.
@@ -144,7 +144,7 @@ pub extern "C" fn vralloc_block_use(ptr: *mut c_void, stream: *mut c_void) -> vr
 #[unsafe(no_mangle)]
 pub extern "C" fn vralloc_trim(device: vralloc_device, keep_bytes: usize) -> vralloc_status {
     let_go(|allocator| {
-        let trim = |device| unless_exiting(allocator.trim(device, keep_bytes as u64));
+        let trim = |device| unless_exiting(allocator.trim(device, keep_bytes as u64)).map(drop);
         device.known(allocator)?.map_or(Ok(()), trim)
     })
 }

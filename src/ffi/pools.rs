@@ -7,9 +7,9 @@ use super::arguments::{
 };
 use super::device::vralloc_device;
 use super::stats::vralloc_stats;
-use super::status::{call, let_go, unless_exiting, vralloc_status};
+use super::status::{call, let_go, vralloc_status};
 use crate::allocator::Allocator;
-use crate::error::Result;
+use crate::error::{Result, unless_exiting};
 use crate::pool::{Device, PoolId};
 
 /// A pool of one device, or 0 for no private pool. Ids are never reused.
@@ -93,7 +93,7 @@ pub extern "C" fn vralloc_pool_release(pool: vralloc_pool) -> vralloc_status {
 pub extern "C" fn vralloc_pool_trim(pool: vralloc_pool, keep_bytes: usize) -> vralloc_status {
     let_go(|allocator| {
         on_pool(allocator, pool, |device, id| {
-            unless_exiting(device.trim(Some(id), keep_bytes as u64))
+            unless_exiting(device.trim(Some(id), keep_bytes as u64)).map(drop)
         })
     })
 }

@@ -6,7 +6,8 @@ use std::sync::LazyLock;
 use super::arguments::{Output, address, pointer, read_sized, write_sized};
 use super::blocks::vralloc_block;
 use super::device::vralloc_device;
-use super::status::{call, let_go, unless_exiting, vralloc_status};
+use super::status::{call, let_go, vralloc_status};
+use crate::error::unless_exiting;
 use crate::sharing::{Sharing, Ticket};
 
 static SHARING: LazyLock<Sharing> = LazyLock::new(Sharing::default);
@@ -65,6 +66,6 @@ pub unsafe extern "C" fn vralloc_share_open(
 pub extern "C" fn vralloc_share_close(ptr: *mut c_void) -> vralloc_status {
     let_go(|allocator| match ptr.is_null() {
         true => Ok(()),
-        false => unless_exiting(SHARING.close(allocator, address(ptr))),
+        false => unless_exiting(SHARING.close(allocator, address(ptr))).map(drop),
     })
 }

@@ -68,14 +68,6 @@ pub(super) fn let_go(body: impl FnOnce(&'static Allocator) -> Result<()>) -> vra
     )
 }
 
-/// For a release whose only invalid state is a driver closed by the exit, which will do the rest.
-pub(super) fn unless_exiting(outcome: Result<()>) -> Result<()> {
-    match outcome {
-        Err(error) if error.kind() == ErrorKind::InvalidState => Ok(()),
-        outcome => outcome,
-    }
-}
-
 #[inline(always)]
 pub(super) fn guarded(body: impl FnOnce() -> Result<()>) -> vralloc_status {
     match catch_unwind(AssertUnwindSafe(body)) {

@@ -4,9 +4,9 @@ use std::ffi::c_void;
 
 use super::arguments::{check_flags, handle};
 use super::device::vralloc_device;
-use super::status::{call, let_go, unless_exiting, vralloc_status};
+use super::status::{call, let_go, vralloc_status};
 use crate::allocator::Allocator;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, unless_exiting};
 use crate::pool::Device;
 use crate::units::Kind;
 
@@ -46,9 +46,9 @@ pub extern "C" fn vralloc_stream_detach(
     stream: *mut c_void,
 ) -> vralloc_status {
     let_go(|allocator| {
-        unless_exiting(
-            with_streams(allocator, device).and_then(|device| device.detach(handle(stream))),
-        )
+        let detached =
+            with_streams(allocator, device).and_then(|device| device.detach(handle(stream)));
+        unless_exiting(detached).map(drop)
     })
 }
 

@@ -10,7 +10,7 @@ use super::device::Device;
 use super::heap::{Fit, Heap, Notes, Order};
 use super::inspect::RangeInfo;
 use crate::driver::CaptureStatus;
-use crate::error::{ErrorKind, Result};
+use crate::error::{Result, unless_exiting};
 use crate::order::{Attachment, Capture, Hold, Stream};
 use crate::range::{NodeId, Stamp};
 use crate::units::{Address, MIB, SizeClass, StreamHandle};
@@ -183,14 +183,6 @@ impl Device {
             notes.uses.push(stream);
         }
         Ok(())
-    }
-}
-
-/// The driver refuses every call once the process is exiting, and nothing is reused after that.
-fn unless_exiting<T>(outcome: Result<T>) -> Result<Option<T>> {
-    match outcome {
-        Err(error) if error.kind() == ErrorKind::InvalidState => Ok(None),
-        outcome => outcome.map(Some),
     }
 }
 
