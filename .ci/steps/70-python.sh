@@ -23,8 +23,8 @@ install source ./python
 wheel=$(python/tools/build-wheel.sh)
 install oldest "$wheel" "$(venv torch torch==2.11.0 numpy pytest)"
 install newest "$wheel" "$(venv torch-newest torch==2.16.0 numpy pytest)"
-python/tests/stand_in/run.sh "$work/oldest/bin/python" -m pytest -q python/tests &
+tests/python/stand_in/run.sh "$work/oldest/bin/python" -m pytest -q tests/python &
 oldest=$!
-python/tests/stand_in/run.sh "$work/newest/bin/python" -m pytest -q python/tests/pytorch -k 'not compile_once'
+tests/python/stand_in/run.sh "$work/newest/bin/python" -m pytest -q tests/python/pytorch -k 'not compile_once'
 wait "$oldest"
 "$work/oldest/bin/python" -m pytest -q bench/live

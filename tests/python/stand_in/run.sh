@@ -10,5 +10,5 @@ trap 'rm -rf "$built"' EXIT
 
 "$root/c_tests/stand_ins/build.sh" "$built"
 "${CC:-cc}" -Wall -Werror -shared -fPIC -isystem "$toolkit/include" -o "$built/runtime.so" \
-    "$root/python/tests/stand_in/runtime.c" "$built/cuda/libcuda.so.1"
+    "$root/tests/python/stand_in/runtime.c" "$built/cuda/libcuda.so.1"
 STAND_IN_LAG=16 LD_LIBRARY_PATH=$built/cuda LD_PRELOAD=$built/runtime.so "$@"

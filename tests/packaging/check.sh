@@ -2,7 +2,7 @@
 # Builds and runs a separate project against vralloc in each way that users get it, with the oldest
 # CMake supported. Leaves an install in build/prefix.
 set -euo pipefail
-cd "$(dirname "$0")/.."
+cd "$(dirname "$0")/../.."
 source .ci/lib.sh
 
 apt_install cpio g++ make ninja-build pkg-config rpm
@@ -12,7 +12,7 @@ cargo_folder=$(realpath -m "${CARGO_TARGET_DIR:-target}")
 
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
-cp -r packaging/consumer "$work/consumer"
+cp -r tests/packaging/consumer "$work/consumer"
 
 # quietly COMMAND...: shows the output only if it fails.
 quietly() {
@@ -118,7 +118,7 @@ check_oldest_system() {
     expect_version "${loader[@]}" "$work/tarball/bin/vralloc" --version
 
     quietly "$tools/bin/x86_64-conda-linux-gnu-g++" -std=c++17 -Wall -Wextra -Werror -pthread \
-        -I"$work/tarball/include" cpp_tests/basics.cpp -o "$work/basics" \
+        -I"$work/tarball/include" tests/cpp/basics.cpp -o "$work/basics" \
         -L"$work/tarball/lib" -Wl,-rpath,"$work/tarball/lib" -lvralloc
     quietly "${loader[@]}" "$work/basics"
 }

@@ -1,4 +1,4 @@
-# A user's project. packaging/check.sh copies it out of the checkout and builds it in each way.
+# A user's project. tests/packaging/check.sh copies it out of the checkout and builds it in each way.
 cmake_minimum_required(VERSION 3.16)
 project(consumer LANGUAGES C CXX)
 

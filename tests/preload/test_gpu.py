@@ -1,4 +1,4 @@
-"""Real programs on a real GPU. Build them first with `make -C preload/tests/gpu all mpi`."""
+"""Real programs on a real GPU. Build them first with `make -C tests/preload/gpu all mpi`."""
 
 import os
 import sys
