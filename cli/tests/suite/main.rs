@@ -10,3 +10,4 @@ mod recording;
 mod replay;
 mod report;
 mod support;
+mod traces;
