@@ -5,10 +5,12 @@ use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, ensure};
+use vralloc_syntax::pairs;
+use vralloc_syntax::path::OutputPath;
 
 const PRELOAD: &str = "libvralloc_preload.so";
 
@@ -41,25 +43,12 @@ fn size(text: &str) -> Result<u64> {
     binary.parse_size(text).context("expected a size such as 2GiB")
 }
 
-/// Absolute, so that children that start elsewhere write to the same place.
+/// An option's value. It is absolute, so that children that start elsewhere write to the same file.
 fn path(text: &str) -> Result<String> {
     ensure!(!text.is_empty(), "the file name is empty");
-    let mut path = PathBuf::from(text);
-    if path.is_relative() {
-        let folder = env::current_dir()?.to_string_lossy().replace('%', "%%");
-        path = Path::new(&folder).join(path);
-    }
-    let path = path.to_string_lossy().into_owned();
-    ensure!(
-        !path.contains([',', ';', '\n', '\r']),
-        "{path:?} has a comma, a semicolon or a line end, which separate options"
-    );
-    let mut placeholders = text.split("%%").flat_map(|part| part.split('%').skip(1));
-    ensure!(
-        placeholders.all(|rest| rest.starts_with(['h', 'p', 'r'])),
-        "the placeholders in a path are %h, %p, %r and %%"
-    );
-    Ok(path)
+    let path = OutputPath::new(text)?.absolute_text();
+    let quoted = pairs::quote(&path).context("it needs quotes around it, but holds both kinds")?;
+    Ok(quoted.into_owned())
 }
 
 /// Becomes the program, so its signals and its exit status are the caller's to see.

@@ -2,18 +2,17 @@
 
 #![deny(unsafe_code)]
 
-use std::path::PathBuf;
+use std::error::Error;
+
+use vralloc_syntax::pairs::{self, Pair};
+use vralloc_syntax::path::OutputPath;
 
 pub const VARIABLE: &str = "VRALLOC_PRELOAD";
 
 #[derive(Debug, PartialEq)]
 pub enum Destination {
     StandardError,
-    /// A file whose name may hold placeholders, and the folder in which the program started.
-    File {
-        name: String,
-        folder: PathBuf,
-    },
+    File(OutputPath),
 }
 
 #[derive(Debug, Default, PartialEq)]
@@ -28,63 +27,37 @@ pub struct Options {
 impl Options {
     pub fn parse(text: &str) -> Result<Self, String> {
         let mut options = Self::default();
-        let items = text.trim().trim_matches(['"', '\'']);
-        let items = items.split([',', ';', '\n', '\r']).map(str::trim);
-        for item in items.filter(|item| !item.is_empty()) {
-            let (name, value) = item.split_once([':', '=']).unwrap_or((item, ""));
-            options
-                .set(&name.trim().to_ascii_lowercase(), value.trim())
-                .map_err(|reason| format!("{VARIABLE} has {item:?}, but {reason}"))?;
+        for Pair { name, value } in
+            pairs::split(text).map_err(|bad| format!("{VARIABLE}: {bad}"))?
+        {
+            options.set(&name.to_ascii_lowercase(), value).map_err(|reason| {
+                let colon = if value.is_empty() { "" } else { ":" };
+                format!("{VARIABLE} has \"{name}{colon}{value}\", but {reason}")
+            })?;
         }
         Ok(options)
     }
 
-    fn set(&mut self, name: &str, value: &str) -> Result<(), &'static str> {
+    fn set(&mut self, name: &str, value: &str) -> Result<(), Box<dyn Error>> {
         match (name, value.to_ascii_lowercase().as_str()) {
             ("off", "") => self.off = true,
-            ("off", _) => return Err("off takes no value"),
+            ("off", _) => return Err("off takes no value".into()),
             ("cache", size) => {
                 let bytes = parse_size::Config::new().with_binary().parse_size(size);
                 self.cache_bytes = Some(bytes.map_err(|_| "cache takes a size such as 2GiB")?);
             }
             ("free", "wait") => self.async_free = false,
             ("free", "async") => self.async_free = true,
-            ("free", _) => return Err("free takes wait or async"),
+            ("free", _) => return Err("free takes wait or async".into()),
             ("summary", "none" | "off" | "false" | "no" | "0") => self.summary = None,
             ("summary", "" | "on" | "true" | "yes" | "1") => {
                 self.summary = Some(Destination::StandardError)
             }
-            ("summary", _) => {
-                expand(value, "", 0, "")?;
-                self.summary = Some(Destination::File {
-                    name: value.to_owned(),
-                    folder: std::env::current_dir().unwrap_or_default(),
-                });
-            }
-            _ => return Err("its options are off, cache, free and summary"),
+            ("summary", _) => self.summary = Some(Destination::File(OutputPath::new(value)?)),
+            _ => return Err("its options are off, cache, free and summary".into()),
         }
         Ok(())
     }
-}
-
-/// Replaces `%h`, `%p`, `%r` and `%%` in the name of an output file.
-pub fn expand(name: &str, host: &str, process: u32, rank: &str) -> Result<String, &'static str> {
-    let mut path = String::new();
-    let mut characters = name.chars();
-    while let Some(character) = characters.next() {
-        if character != '%' {
-            path.push(character);
-            continue;
-        }
-        match characters.next() {
-            Some('h') => path += host,
-            Some('p') => path += &process.to_string(),
-            Some('r') => path += rank,
-            Some('%') => path.push('%'),
-            _ => return Err("the placeholders in a path are %h, %p, %r and %%"),
-        }
-    }
-    Ok(path)
 }
 
 #[cfg(test)]
@@ -103,7 +76,7 @@ mod tests {
     #[test]
     fn a_path_keeps_its_case_and_colons() {
         let summary = Options::parse("summary:Logs/a:b.%p").unwrap().summary;
-        assert!(matches!(summary, Some(Destination::File { name, .. }) if name == "Logs/a:b.%p"));
+        assert!(matches!(summary, Some(Destination::File(path)) if path.text() == "Logs/a:b.%p"));
     }
 
     #[test]
@@ -115,8 +88,10 @@ mod tests {
     }
 
     #[test]
-    fn placeholders_are_replaced_once() {
-        let path = expand("%h/%%p-%p.%r", "node%p", 42, "3");
-        assert_eq!(path.unwrap(), "node%p/%p-42.3");
+    fn values_may_be_quoted() {
+        let options = Options::parse("cache:'2GiB',summary:\"a,off\"").unwrap();
+        assert_eq!((options.cache_bytes, options.off), (Some(2 << 30), false));
+        assert!(matches!(options.summary, Some(Destination::File(path)) if path.text() == "a,off"));
+        assert!(Options::parse("summary:'a").unwrap_err().contains("never closed"));
     }
 }

@@ -6,12 +6,8 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use crate::options::{self, Destination};
+use crate::options::Destination;
 use crate::process;
-
-/// Launchers that run inside other launchers come first.
-const RANK_VARIABLES: [&str; 5] =
-    ["RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID"];
 
 #[derive(Clone, Copy)]
 pub struct Usage {
@@ -124,18 +120,13 @@ pub fn write_if_asked(usage: fn() -> Usage) {
     };
     let host = gethostname::gethostname();
     let (host, id) = (host.to_string_lossy(), std::process::id());
-    let rank = RANK_VARIABLES.iter().find_map(|name| {
-        let text = std::env::var(name).ok()?;
-        text.trim().parse::<u64>().ok()
-    });
-    let rank = rank.unwrap_or(0).to_string();
+    let rank = vralloc_syntax::path::rank();
     let line = format!("host={host} pid={id} rank={rank} {}", usage().describe());
 
-    let Destination::File { name, folder } = destination else {
+    let Destination::File(path) = destination else {
         return write_to_standard_error(&line);
     };
-    // The name was checked with the options.
-    let path = folder.join(options::expand(name, &host, id, &rank).unwrap_or_default());
+    let path = path.expand(&host);
     // One appending write lets many processes share a file.
     let file = OpenOptions::new().create(true).append(true).open(&path);
     if let Err(error) = file.and_then(|file| process::write_line(file, &line)) {

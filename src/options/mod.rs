@@ -1,14 +1,14 @@
 //! Options: their values, and the text form that `VRALLOC_CONF` and the C interface share.
 //! Each option is declared once, in [`table`].
 
-mod path;
 mod table;
 mod values;
 
 use std::fmt;
 
-pub use path::OutputPath;
 pub use table::{Row, Scope, TABLE};
+use vralloc_syntax::pairs::{self, Pair};
+pub use vralloc_syntax::path::OutputPath;
 
 use crate::error::{Error, Result};
 
@@ -175,6 +175,7 @@ impl Options {
                 "--caffe2_gpu_memory_tracking" => ("tracking", value.unwrap_or("true")),
                 _ => continue,
             };
+            let value = pairs::unquote(value);
             // An empty pool name is these flags' own way to ask for the default.
             let value = if name == "strategy" && value.is_empty() { "auto" } else { value };
             options
@@ -197,7 +198,8 @@ impl Options {
             )));
         }
         let mut options = self.clone();
-        for (name, value) in pairs(text) {
+        let pairs = pairs::split(text).map_err(|bad| Error::invalid_argument(bad.to_string()))?;
+        for Pair { name, value } in pairs {
             let index = table::find(name)?;
             if !allowed(&TABLE[index]) {
                 return Err(Error::invalid_argument(format!(
@@ -214,7 +216,7 @@ impl Options {
     }
 
     fn set(&mut self, index: usize, value: &str, origin: Origin) -> Result<()> {
-        let (row, value) = (&TABLE[index], value.trim());
+        let row = &TABLE[index];
         (row.set)(&mut self.values, value).map_err(|expected| {
             let name = row.name();
             Error::invalid_argument(format!("option '{name}' takes {expected}, not '{value}'"))
@@ -224,15 +226,10 @@ impl Options {
     }
 }
 
-fn pairs(text: &str) -> impl Iterator<Item = (&str, &str)> {
-    let text = text.trim().trim_matches(['"', '\'', '\u{feff}']);
-    let items = text.split([',', ';', '\n', '\r']).map(str::trim).filter(|item| !item.is_empty());
-    items.map(|item| item.split_once([':', '=']).unwrap_or((item, "")))
-}
-
 /// Whether `text` sets the option called `name`.
 pub fn mentions(text: &str, name: &str) -> bool {
-    pairs(text).any(|(given, _)| table::find(given).is_ok_and(|row| TABLE[row].name() == name))
+    let is_it = |pair: &Pair| table::find(pair.name).is_ok_and(|row| TABLE[row].name() == name);
+    pairs::split(text).is_ok_and(|pairs| pairs.iter().any(is_it))
 }
 
 #[cfg(test)]

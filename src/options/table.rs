@@ -3,7 +3,7 @@
 use std::ffi::CStr;
 
 use super::values::{self, Parsed};
-use super::{NoStreamFence, OutputPath, Strategy, Values};
+use super::{NoStreamFence, Strategy, Values};
 use crate::error::{Error, Result};
 
 /// Where an option may be set, and until when.
@@ -150,16 +150,16 @@ pub const TABLE: &[Row] = &[
         default: "none",
         scope: Scope::Process,
         help: c"Record every call to this file, for vralloc replay and vralloc report. In the path, %h is the host, %p the process and %r its rank.",
-        set: |o, text| OutputPath::parse(text).map(|v| o.record = v),
-        show: |o| OutputPath::show(o.record.as_ref()),
+        set: |o, text| values::path(text).map(|v| o.record = v),
+        show: |o| values::show_path(o.record.as_ref()),
     },
     Row {
         c_name: c"oom_snapshot",
         default: "none",
         scope: Scope::Process,
         help: c"Write a snapshot to this file whenever an allocation runs out of memory. The path is as for record.",
-        set: |o, text| OutputPath::parse(text).map(|v| o.oom_snapshot = v),
-        show: |o| OutputPath::show(o.oom_snapshot.as_ref()),
+        set: |o, text| values::path(text).map(|v| o.oom_snapshot = v),
+        show: |o| values::show_path(o.oom_snapshot.as_ref()),
     },
     Row {
         c_name: c"leaks",

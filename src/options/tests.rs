@@ -14,6 +14,7 @@ fn spellings_agree() {
         "\"strategy:Segments\r\nlimit:20g\r\nstream_waits:0\"",
         "limit:20480MiB,,Stream Waits:OFF,strategy:segments",
         "limit:21474836480,stream_waits:False,strategy:segments",
+        "limit:\"20GiB\", stream_waits='off', strategy: \"segments\"",
     ] {
         assert_eq!(*parse(text).unwrap(), *clean, "{text}");
     }
@@ -27,6 +28,25 @@ fn a_limit_can_be_a_share() {
 }
 
 #[test]
+fn a_quoted_path_loses_its_quotes_and_keeps_its_commas() {
+    for (text, path) in [("record:\"run.vrec\"", "run.vrec"), ("record:'a,limit:1g'", "a,limit:1g")]
+    {
+        assert_eq!(parse(text).unwrap().record.as_ref().unwrap().text(), path);
+        assert!(mentions(text, "record") && !mentions(text, "limit"));
+    }
+}
+
+#[test]
+fn what_is_no_path_is_off_or_refused() {
+    for off in ["none", "None", "off", "false", "0"] {
+        assert_eq!(values::path(off), Ok(None));
+    }
+    for bad in ["", "true", "1", "a%"] {
+        assert!(values::path(bad).is_err(), "{bad}");
+    }
+}
+
+#[test]
 fn errors_name_the_cause() {
     for (text, named) in [
         ("stratgy:bins", "stratgy"),
@@ -37,6 +57,9 @@ fn errors_name_the_cause() {
         ("limit:-1", "-1"),
         ("limit:nan", "nan"),
         ("limit:99999999999999999999GiB", "limit"),
+        ("limit:\"20GiB", "'limit' opens a quote"),
+        ("limit:'1,5GiB'", "1,5GiB"),
+        ("record:'run.vrec,leaks:true", "'record' opens a quote"),
         ("bin_growth:1", "bin_growth"),
         ("bin_smallest:2MiB,bin_largest:1MiB", "bin_smallest"),
         (&"a".repeat(MAX_TEXT_BYTES + 1), "the most is"),
@@ -49,7 +72,8 @@ fn errors_name_the_cause() {
 
 #[test]
 fn shown_values_parse_back() {
-    let options = parse("strategy:cub,limit:80%,bin_cache:3MiB,bin_smallest:700").unwrap();
+    let options = parse("strategy:cub,limit:80%,bin_cache:3MiB,bin_smallest:700,record:'a,b'");
+    let options = options.unwrap();
     for (index, row) in TABLE.iter().enumerate() {
         let text = format!("{}:{}", row.name(), options.describe(index).0);
         assert_eq!(*options.with(&text, Origin::Program).unwrap(), *options, "{text}");
@@ -68,6 +92,7 @@ fn flags_are_read_and_other_arguments_ignored() {
     assert_eq!((options.strategy, options.tracking), (Some(Strategy::Bins), true));
     let spaced = with(&["--caffe2_cuda_memory_pool", "none"]).unwrap();
     assert_eq!(spaced.strategy, Some(Strategy::Direct));
+    assert_eq!(*with(&["--caffe2_cuda_memory_pool='none'"]).unwrap(), *spaced);
     assert!(with(&["--caffe2_cuda_memory_pool=x"]).unwrap_err().to_string().contains("caffe2"));
 }
 

@@ -1,6 +1,8 @@
 //! The spellings of option values. A parser's error says what was expected.
 
-use super::Limit;
+use vralloc_syntax::pairs;
+
+use super::{Limit, OutputPath};
 use crate::units::{GIB, KIB, MIB};
 
 pub(super) type Parsed<T> = Result<T, String>;
@@ -89,4 +91,20 @@ pub(super) fn show_limit(limit: Limit) -> String {
         Limit::Bytes(bytes) => show_size(bytes),
         Limit::Fraction(share) => show_share(share),
     }
+}
+
+pub(super) fn path(text: &str) -> Parsed<Option<OutputPath>> {
+    let expected = || "a file's path, in which % starts %h, %p, %r or %%, or none".to_owned();
+    match boolean(text) {
+        Ok(false) => Ok(None),
+        _ if text.eq_ignore_ascii_case("none") => Ok(None),
+        Err(_) if !text.is_empty() => OutputPath::new(text).map(Some).map_err(|_| expected()),
+        _ => Err(expected()),
+    }
+}
+
+pub(super) fn show_path(path: Option<&OutputPath>) -> String {
+    let text = path.map_or("none", OutputPath::text);
+    // A path with both kinds of quote was given bare, so it is shown bare.
+    pairs::quote(text).unwrap_or(text.into()).into_owned()
 }

@@ -41,14 +41,14 @@ def test_a_signal_reaches_the_program():
 
 
 def test_children_that_start_elsewhere_write_to_the_same_file(tmp_path):
-    (folder := tmp_path / "100%").mkdir()
+    (folder := tmp_path / "100%,off").mkdir()
     plain(COMMAND, "run", "--summary=rank%r", "--", "bash", "-c", "cd /; ls; ls; :", cwd=folder)
     assert len((folder / "rank0").read_text().splitlines()) == 3
 
 
 @pytest.mark.parametrize(
     ("flag", "cause"),
-    [("--cache=lots", "size"), ("--summary=a,off", "comma"), ("--summary=%x", "%h"), ("--free=never", "async")],
+    [("--cache=lots", "size"), ("--summary='\",off", "quotes"), ("--summary=%x", "%h"), ("--free=never", "async")],
 )
 def test_a_bad_option_stops_it_before_the_program(flag, cause):
     result = start(COMMAND, "run", flag, "--", "echo", "ran")

@@ -2,6 +2,7 @@
 
 import operator
 import os
+import re
 import sys
 from collections.abc import Mapping
 from typing import Any, TypeAlias
@@ -39,8 +40,14 @@ def _option_text(name: str, value: OptionValue) -> str:
     if not isinstance(value, str | int | float | os.PathLike):
         raise TypeError(f"option {name} must be a string, path, number, bool or None, not {type(value).__name__}")
     text = os.fsdecode(value) if isinstance(value, os.PathLike) else str(value)
+    # Quoted already, as `options()` shows a path that has a comma.
+    if isinstance(value, str) and re.fullmatch("\"[^\"]*\"|'[^']*'", text):
+        return text
+    for quote in "\"'":
+        if quote not in text:
+            return f"{quote}{text}{quote}"
     if set(text) & set(",;\r\n"):
-        raise InvalidArgumentError(f"option {name} cannot contain a comma, semicolon or line break: {text!r}")
+        raise InvalidArgumentError(f"option {name} cannot hold both kinds of quote and a separator: {text!r}")
     return text
 
 

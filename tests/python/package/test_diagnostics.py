@@ -32,6 +32,16 @@ def test_a_snapshot_shows_the_block_and_its_tag(tmp_path):
         vralloc.dump_snapshot(tmp_path / "absent" / "now.json")
 
 
+@pytest.mark.parametrize("name", ["lr=0.1,leaks:1.vrec", "'tis.vrec", "it's;\n.vrec"])
+def test_a_path_is_taken_as_it_is(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    vralloc.configure(record=name)
+    vralloc.configure(record=vralloc.options()["record"])
+    vralloc.Block(MIB, "host").free()
+    vralloc.configure(record=None)
+    assert [file.name for file in tmp_path.iterdir()] == [name]
+
+
 def test_a_recording_replays(tmp_path):
     vralloc.configure(record=tmp_path / "run.vrec")
     with vralloc.Block(3 * MIB, "host"), vralloc.Block(MIB, "host"):
