@@ -247,3 +247,6 @@ unsafe fn text(string: *const c_char) -> String {
     // SAFETY: the caller's promise.
     unsafe { CStr::from_ptr(string) }.to_string_lossy().into_owned()
 }
+
+#[cfg(test)]
+mod layout;

@@ -8,6 +8,7 @@ mod output;
 mod recorder;
 mod shortage;
 mod snapshot;
+pub mod snapshot_format;
 mod tape;
 
 pub use blame::{leak_list, show_overrun};

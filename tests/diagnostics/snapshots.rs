@@ -96,6 +96,19 @@ fn blocks_show_their_state_and_holders_sum_them_by_tag() {
 }
 
 #[test]
+fn each_block_has_a_line() {
+    let rig = Rig::gpu("");
+    let live = [(); 30].map(|()| rig.tagged("\n{\"address\":".repeat(60), 512));
+    let text = rig.allocator.snapshot();
+    let lines: Vec<&str> = text.lines().filter(|line| line.contains(r#""state":"live""#)).collect();
+    assert_eq!(lines.len(), live.len());
+    for block in live {
+        let start = format!(r#"{{"address":"{}","size":512,"#, block.start);
+        assert!(lines.iter().any(|line| line.starts_with(&start)), "{text}");
+    }
+}
+
+#[test]
 fn any_tag_stays_text() {
     let rig = Rig::host("");
     rig.tagged(*b"\"},\\ \n\x01 </script> \xc3\xa9 \xff", 1);

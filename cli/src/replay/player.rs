@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 use vralloc::allocator::{self, Allocator};
+use vralloc::diagnostics::snapshot_format;
 use vralloc::driver::sim::Sim;
 use vralloc::driver::{Driver, Entered};
 use vralloc::options::Strategy;
@@ -215,12 +216,13 @@ impl<'a> Player<'a> {
     }
 
     /// The allocator's memory now, with the tags of the blocks by their ids.
-    pub fn snapshot(&self, tags: &[Tag]) -> Result<snapshot::Device> {
+    pub fn snapshot(&self, tags: &[Tag]) -> Result<snapshot_format::Device> {
         let mut device = snapshot::read(self.allocator.snapshot().as_bytes(), None)?.device;
         let addresses = self.addresses.iter().map(|address| address.0);
         let tags: HashMap<u64, &Tag> = addresses.zip(tags).collect();
         for block in device.heaps.iter_mut().flat_map(|heap| &mut heap.blocks) {
-            block.tag = tags.get(&block.address).and_then(|tag| tag.as_deref().map(str::to_owned));
+            block.tag =
+                tags.get(&block.address.0).and_then(|tag| tag.as_deref().map(str::to_owned));
         }
         Ok(device)
     }

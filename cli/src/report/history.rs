@@ -1,8 +1,9 @@
 //! A trace's course over time, reduced to a size that does not depend on its length.
 
-use crate::input::{Action, Event, Tag, snapshot};
+use crate::input::{Action, Event, Tag};
 use anyhow::{Context, Result};
 use serde::Serialize;
+use vralloc::diagnostics::snapshot_format;
 use vralloc::options::Strategy;
 use vralloc::units::KIB;
 
@@ -52,7 +53,7 @@ struct Run {
 
 /// Replays under every strategy. Also returns the memory of the chosen one at the peak, or where
 /// it ran out if it did.
-pub fn replay(trace: &mut Trace, setup: &Setup) -> Result<(History, snapshot::Device)> {
+pub fn replay(trace: &mut Trace, setup: &Setup) -> Result<(History, snapshot_format::Device)> {
     let mut history = History::survey(trace)?;
     history.follow_live_bytes(trace)?;
 

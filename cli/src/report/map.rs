@@ -4,8 +4,8 @@
 use std::cmp::Reverse;
 use std::collections::HashMap;
 
-use crate::input::snapshot::{Block, Device, Heap, State};
 use serde::Serialize;
+use vralloc::diagnostics::snapshot_format::{Block, Device, Heap, State};
 use vralloc::units::{Address, Size};
 
 use super::tally::{Histogram, Tally};
@@ -86,11 +86,11 @@ impl Map {
         for heap in device.heaps.iter().filter(|heap| !heap.pages.is_empty()) {
             let places = map.add_pages(heap, page_grain);
             let mut blocks: Vec<&Block> = heap.blocks.iter().collect();
-            blocks.sort_by_key(|block| block.address);
+            blocks.sort_by_key(|block| block.address.0);
             for block in blocks {
-                let below = places.partition_point(|&(address, _)| address <= block.address);
+                let below = places.partition_point(|&(address, _)| address <= block.address.0);
                 let Some(&(page, place)) = places[..below].last() else { continue };
-                let start = place.saturating_add(block.address - page);
+                let start = place.saturating_add(block.address.0 - page);
                 let holder = holders.iter().position(|&holder| holder == group(block));
                 map.add_block(block, start, holder, block_grain);
             }
@@ -124,10 +124,10 @@ impl Map {
 
     /// Returns each page's address and its place on the map, by address.
     fn add_pages(&mut self, heap: &Heap, grain: u64) -> Vec<(u64, u64)> {
-        let stream = heap.stream.as_ref().map(|stream| format!(", stream {stream}"));
+        let stream = heap.stream.map(|stream| format!(", stream {:#x}", stream.0));
         let pool = if heap.pool == 0 { String::new() } else { format!(", pool {}", heap.pool) };
         self.heaps.push(format!("{}{pool}{}", heap.strategy, stream.unwrap_or_default()));
-        let mut pages: Vec<_> = heap.pages.iter().map(|page| (page.address, page.size)).collect();
+        let mut pages: Vec<_> = heap.pages.iter().map(|page| (page.address.0, page.size)).collect();
         pages.sort_unstable();
         let place = |(address, size)| {
             let start = self.mapped;
@@ -151,7 +151,7 @@ impl Map {
             end,
             heap: self.heaps.len() - 1,
             count: 1,
-            address: Address(block.address).to_string(),
+            address: Address(block.address.0).to_string(),
             size: block.size,
             state: block.state,
             holder: holder.filter(|_| block.state == State::Live),
