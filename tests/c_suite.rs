@@ -6,8 +6,6 @@ use std::process::Command;
 use std::sync::LazyLock;
 use std::{env, fs};
 
-const EXIT_SKIPPED: i32 = 77;
-
 /// The folder of the suite and the stand-ins.
 static BUILT: LazyLock<PathBuf> = LazyLock::new(|| {
     let sources = Path::new(env!("CARGO_MANIFEST_DIR")).join("c_tests");
@@ -34,9 +32,7 @@ fn run_suite(target: &str, stand_in: Option<&str>) {
     let mut suite = Command::new(BUILT.join("suite"));
     let place = stand_in.map_or(target.to_owned(), |name| format!("the {name} stand-in"));
     if let Some(folder) = stand_in.map(|name| BUILT.join(name)) {
-        if !folder.exists() {
-            return report(&format!("C suite on {place}: skipped, VRALLOC_HIP_INCLUDE is not set"));
-        }
+        assert!(folder.exists(), "{place} was not built: set VRALLOC_HIP_INCLUDE");
         suite.env("LD_LIBRARY_PATH", folder);
     } else if target != "host" {
         suite.args(["-b", "50"]);
@@ -44,13 +40,10 @@ fn run_suite(target: &str, stand_in: Option<&str>) {
     let output = suite.arg(target).output().expect("the suite was built");
     let text = String::from_utf8_lossy(&output.stdout);
     let summary = text.lines().last().unwrap_or_default();
-    if output.status.code() == Some(EXIT_SKIPPED) && stand_in.is_none() && target != "host" {
-        return report(&format!("C suite on a real {target} GPU: skipped, {summary}"));
-    }
     let is_news = |line: &&str| !line.starts_with("ok ") && !line.starts_with("skipped ");
     let news: Vec<&str> = text.lines().filter(is_news).collect();
     let complaints = String::from_utf8_lossy(&output.stderr);
-    assert!(output.status.success(), "{}\n{complaints}", news.join("\n"));
+    assert!(output.status.success(), "on {place}: {}\n{complaints}", news.join("\n"));
     report(&format!("C suite on {place}: {summary}"));
 }
 
@@ -65,16 +58,19 @@ fn on_the_cuda_stand_in() {
 }
 
 #[test]
+#[ignore = "needs HIP's headers, in the folder that VRALLOC_HIP_INCLUDE names"]
 fn on_the_rocm_6_stand_in() {
     run_suite("hip", Some("hip6"));
 }
 
 #[test]
+#[ignore = "needs HIP's headers, in the folder that VRALLOC_HIP_INCLUDE names"]
 fn on_the_rocm_7_stand_in() {
     run_suite("hip", Some("hip7"));
 }
 
 #[test]
+#[ignore = "needs an NVIDIA GPU"]
 fn on_a_real_cuda_gpu() {
     run_suite("cuda", None);
 }

@@ -16,8 +16,7 @@ suite() {
 
 c_tests/build.sh "$out" target/debug
 c_tests/stand_ins/build.sh "$out"
-suite "$out/hip6" "$out/suite" hip
-suite "$out/hip7" "$out/suite" hip
+cargo test --locked --workspace --test c_suite -- --ignored rocm
 STAND_IN_LAG=32 suite "$out/cuda" "$out/soak" cuda 5
 STAND_IN_LAG=32 suite "$out/hip6" "$out/soak" hip 5
 

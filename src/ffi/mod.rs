@@ -29,3 +29,6 @@ mod diagnostics;
 
 mod arguments;
 mod process;
+
+#[cfg(test)]
+mod tests;

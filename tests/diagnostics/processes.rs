@@ -1,7 +1,6 @@
 //! Recordings and leak lists of whole processes: killed, forked, short of disk, and at exit.
 
 use std::fs::File;
-use std::io::Write;
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 use std::process::Command;
@@ -139,21 +138,16 @@ fn a_file_that_may_grow_no_more_ends_the_recording_and_not_the_program() {
 }
 
 #[test]
+#[ignore = "needs the right to mount a tmpfs in a user namespace"]
 fn a_full_disk_ends_the_recording_and_not_the_program() {
     let stage = Stage::new();
     // The small disk is seen by this one shell alone, and goes with it.
-    let on_a_small_disk = |script: &str| {
-        let mut shell = Command::new("unshare");
-        shell.args(["--map-root-user", "--mount", "sh", "-c"]).current_dir(&stage.0);
-        shell.arg(format!("mkdir -p disk && mount -t tmpfs -o size=900k none disk && {script}"));
-        shell.arg(&*ACTOR).env("VRALLOC_CONF", "record:disk/run.vrec");
-        shell
-    };
-    if !on_a_small_disk("true").output().is_ok_and(|output| output.status.success()) {
-        return writeln!(std::io::stderr(), "a full disk: skipped, a tmpfs cannot be mounted")
-            .unwrap();
-    }
-    let complaint = succeed(&mut on_a_small_disk("\"$0\" 30000 && cp disk/run.vrec ."));
+    let mut shell = Command::new("unshare");
+    shell.args(["--map-root-user", "--mount", "sh", "-c"]).current_dir(&stage.0);
+    shell.arg(
+        "mkdir disk && mount -t tmpfs -o size=900k none disk && \"$0\" 30000 && cp disk/run.vrec .",
+    );
+    let complaint = succeed(shell.arg(&*ACTOR).env("VRALLOC_CONF", "record:disk/run.vrec"));
     assert_has(&complaint, "No space left");
     assert!(stage.stopped_early() && stage.calls("run.vrec") > 1000);
 }

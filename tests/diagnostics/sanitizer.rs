@@ -1,6 +1,5 @@
 //! What compute-sanitizer is told: to a mock of it anywhere, and to the tool itself on a GPU.
 
-use std::io::Write;
 use std::path::Path;
 use std::process::Command;
 
@@ -40,15 +39,8 @@ fn the_option_pads_blocks_so_that_an_overrun_misses_the_next_one() {
 }
 
 #[test]
+#[ignore = "needs an NVIDIA GPU, nvcc and compute-sanitizer"]
 fn the_real_tool_finds_overruns_and_uses_after_free() {
-    let works = |tool: &[&str]| {
-        Command::new(tool[0]).arg(tool[1]).output().is_ok_and(|run| run.status.success())
-    };
-    let needs = [["nvcc", "--version"], ["compute-sanitizer", "--version"], ["nvidia-smi", "-L"]];
-    if !needs.iter().all(|tool| works(tool)) {
-        let reason = "skipped, it needs a GPU, nvcc and compute-sanitizer";
-        return writeln!(std::io::stderr(), "compute-sanitizer: {reason}").unwrap();
-    }
     let script = Path::new(ROOT).join("tests/diagnostics/sanitizer.sh");
     succeed(Command::new(script).arg(library_folder()));
 }
