@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Checks that the header and the symbol list are fresh, that the library exports just that list,
-# and that the frozen interface still holds.
+# and that the frozen interface still holds: the C one, and all that abi/surface lists.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source abi/lib.sh
@@ -28,8 +28,7 @@ python3 abi/describe.py include/vralloc.h | awk -F '[(), ]+' '
     END { exit found }' abi/frozen/interface.c - ||
     die "a new field lies in padding, which older programs leave unset"
 
-cargo build --locked --release --workspace
-library_dir=$(realpath "${CARGO_TARGET_DIR:-target}/release")
+build
 nm --dynamic --defined-only --format=just-symbols "$library_dir/libvralloc.so" | LC_ALL=C sort |
     diff -u abi/symbols.txt - || die "the library's exports differ from abi/symbols.txt"
 [[ $(readelf --dynamic "$library_dir/libvralloc.so") == *"soname: [libvralloc.so.1]"* ]] ||
@@ -38,4 +37,8 @@ nm --dynamic --defined-only --format=just-symbols "$library_dir/libvralloc.so" |
 cc -std=c99 "${strict[@]}" -Iabi/frozen abi/old_program.c -o "$work/old_program" \
     -L"$library_dir" -lvralloc -Wl,-rpath,"$library_dir"
 "$work/old_program"
-echo "The C interface is unchanged or has only grown."
+
+list_surface
+LC_ALL=C comm -23 abi/frozen/surface.txt "$work/surface.txt" >"$work/lost.txt"
+[[ ! -s $work/lost.txt ]] || die "this held in the release, and no longer does:"$'\n'"$(<"$work/lost.txt")"
+echo "The interface is unchanged or has only grown."

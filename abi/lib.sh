@@ -13,3 +13,14 @@ generate() {
     "$cbindgen" --quiet --config cbindgen.toml --output "$work/vralloc.h" src/ffi/mod.rs
     cc -E -P "$work/vralloc.h" | grep -oP '\bvralloc_\w+(?=\()' | LC_ALL=C sort >"$work/symbols.txt"
 }
+
+# build: makes a release build, and sets library_dir to its folder.
+build() {
+    cargo build --locked --release --workspace
+    library_dir=$(realpath "${CARGO_TARGET_DIR:-target}/release")
+}
+
+# list_surface: writes that build's options, flags, JSON keys and other names to $work/surface.txt.
+list_surface() {
+    python3 -B abi/surface . "$library_dir" >"$work/surface.txt"
+}
