@@ -17,6 +17,9 @@ pub enum Opened {
 pub struct Trace {
     events: Box<input::Trace<Reader>>,
     progress: ProgressBar,
+    /// The number of events in the latest pass.
+    length: u64,
+    loaded: Option<Vec<Event>>,
 }
 
 pub fn open(path: &Path, device: Option<&str>) -> Result<Opened> {
@@ -28,7 +31,7 @@ pub fn open(path: &Path, device: Option<&str>) -> Result<Opened> {
         .with_message("reading")
         .with_finish(ProgressFinish::AndClear);
     Ok(match input::open(progress.wrap_read(File::open(path)?), device)? {
-        Input::Trace(events) => Opened::Trace(Trace { events, progress }),
+        Input::Trace(events) => Opened::Trace(Trace { events, progress, length: 0, loaded: None }),
         Input::Snapshot(snapshot) => Opened::Snapshot(snapshot),
     })
 }
@@ -42,9 +45,38 @@ pub fn open_trace(path: &Path, device: Option<&str>) -> Result<Trace> {
 
 impl Trace {
     /// Visits every event, showing `activity` beside the progress bar.
-    pub fn pass(&mut self, activity: &str, visit: impl FnMut(Event) -> Result<()>) -> Result<()> {
+    pub fn pass(
+        &mut self,
+        activity: &str,
+        mut visit: impl FnMut(Event) -> Result<()>,
+    ) -> Result<()> {
         self.progress.set_message(activity.to_owned());
-        self.events.for_each(visit)
+        if let Some(events) = &self.loaded {
+            return events.iter().cloned().try_for_each(visit);
+        }
+        self.length = 0;
+        self.events.for_each(|event| {
+            self.length += 1;
+            visit(event)
+        })
+    }
+
+    /// The number of events. It is known after the first pass.
+    pub fn length(&self) -> u64 {
+        self.length
+    }
+
+    /// Keeps the events in memory for later passes, since reading them takes longer than a replay.
+    pub fn load(&mut self) -> Result<()> {
+        if self.loaded.is_none() {
+            let mut events = Vec::with_capacity(self.length as usize);
+            self.pass("loading", |event| {
+                events.push(event);
+                Ok(())
+            })?;
+            self.loaded = Some(events);
+        }
+        Ok(())
     }
 
     pub fn recorded_peak_held(&self) -> Option<u64> {

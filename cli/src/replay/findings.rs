@@ -29,6 +29,19 @@ const COUNTERS: [(Counter, &str, &str); 7] = [
 /// The first so many of [`COUNTERS`] are calls that manage memory.
 const MEMORY_CALLS: usize = 4;
 
+const COLUMNS: [&str; 10] = [
+    "Trace",
+    "Strategy",
+    "Peak live",
+    "Peak held",
+    "Efficiency",
+    "Smallest limit",
+    "Time per call",
+    "Time in all",
+    "Driver calls",
+    "Page moves",
+];
+
 impl Findings {
     fn trials(&self) -> impl Iterator<Item = &Trial> {
         [&self.main].into_iter().chain(&self.others)
@@ -44,6 +57,19 @@ impl Findings {
             object["strategies"] = self.trials().map(Trial::to_json).collect();
         }
         object
+    }
+
+    /// The first cells of a row for PyTorch's own allocator, if the file has its peak.
+    fn recorded_cells(&self) -> Option<Vec<Option<String>>> {
+        let main = &self.main.outcome;
+        let held = self.recorded_peak_held.filter(|_| main.failure.is_none())?;
+        let live = main.peak_live_bytes;
+        let share = percent(live as f64 / held as f64);
+        Some(
+            ["(PyTorch)".into(), Size(live).to_string(), Size(held).to_string(), share]
+                .map(Some)
+                .into(),
+        )
     }
 
     fn details(&self) -> Vec<String> {
@@ -65,6 +91,7 @@ impl Findings {
             ("Efficiency", Some(efficiency(outcome))),
             ("Smallest limit", self.main.smallest_limit_text()),
             ("Time per call", Some(time_per_call(outcome))),
+            ("Time in all", Some(time_in_all(outcome))),
             ("Driver calls", Some(calls.join(", "))),
             ("Reuse", Some(events.join(", "))),
         ];
@@ -86,8 +113,12 @@ impl Trial {
             "peak_live_bytes": outcome.peak_live_bytes,
             "peak_held_bytes": outcome.peak_held_bytes,
             "efficiency": outcome.efficiency(),
-            "smallest_limit_bytes": self.smallest_limit,
+            "smallest_limit_bytes": self.smallest_limit.map(|limit| limit.bytes),
+            "smallest_limit_ratio": self.smallest_limit_ratio(),
+            "smallest_limit_margin_bytes": self.smallest_limit.map(|limit| limit.margin_bytes),
             "nanoseconds_per_call": outcome.nanoseconds_per_call(),
+            "seconds": outcome.elapsed.as_secs_f64(),
+            "recorded_seconds": outcome.recorded_time.map(|time| time.as_secs_f64()),
         });
         for (counter, key, _) in COUNTERS {
             object[key] = outcome.count(counter).into();
@@ -95,11 +126,31 @@ impl Trial {
         object
     }
 
-    /// In a form that can be given back as a limit.
+    fn smallest_limit_ratio(&self) -> Option<f64> {
+        Some(self.smallest_limit?.bytes as f64 / self.outcome.peak_live_bytes.max(1) as f64)
+    }
+
+    /// The size and the multiple are in forms that can be given back as a limit.
     fn smallest_limit_text(&self) -> Option<String> {
-        let bytes = self.smallest_limit?;
-        let ratio = bytes as f64 / self.outcome.peak_live_bytes.max(1) as f64;
-        Some(format!("{}MiB ({ratio:.4}x)", bytes >> 20))
+        let (limit, ratio) = (self.smallest_limit?, self.smallest_limit_ratio()?);
+        let bound = if limit.is_exact() { "" } else { "at most " };
+        Some(format!("{bound}{}MiB ({ratio:.4}x)", limit.bytes >> 20))
+    }
+
+    /// The cells under [`COLUMNS`], but for the first.
+    fn cells(&self) -> Vec<Option<String>> {
+        let outcome = &self.outcome;
+        vec![
+            Some(outcome.strategy.to_string()),
+            Some(Size(outcome.peak_live_bytes).to_string()),
+            Some(Size(outcome.peak_held_bytes).to_string()),
+            Some(efficiency(outcome)),
+            self.smallest_limit_text(),
+            Some(time_per_call(outcome)),
+            outcome.recorded_time.map(|_| time_in_all(outcome)),
+            Some(outcome.driver_calls().to_string()),
+            Some(outcome.count(Counter::PageMoves).to_string()),
+        ]
     }
 }
 
@@ -128,41 +179,22 @@ pub(super) fn to_text(all: &[Findings]) -> Vec<String> {
 }
 
 fn table(all: &[Findings]) -> Vec<String> {
-    let trials = || all.iter().flat_map(Findings::trials);
-    let mut header = "Trace\tStrategy\tPeak live\tPeak held\tEfficiency\tTime per call\t\
-                      Driver calls\tPage moves"
-        .to_owned();
-    let has_limits = trials().any(|trial| trial.smallest_limit.is_some());
-    if has_limits {
-        header += "\tSmallest limit";
-    }
-    let mut lines = vec![String::new(), header];
+    let mut rows = Vec::new();
     for findings in all {
-        let name = findings.file.rsplit('/').next().unwrap_or_default();
-        for trial in findings.trials() {
-            let outcome = &trial.outcome;
-            let mut cells = vec![
-                name.to_owned(),
-                outcome.strategy.to_string(),
-                Size(outcome.peak_live_bytes).to_string(),
-                Size(outcome.peak_held_bytes).to_string(),
-                efficiency(outcome),
-                time_per_call(outcome),
-                outcome.driver_calls().to_string(),
-                outcome.count(Counter::PageMoves).to_string(),
-            ];
-            cells.extend(trial.smallest_limit_text());
-            lines.push(cells.join("\t"));
+        let name = findings.file.rsplit('/').next().map(str::to_owned);
+        for cells in findings.trials().map(Trial::cells).chain(findings.recorded_cells()) {
+            let mut row = [vec![name.clone()], cells].concat();
+            row.resize(COLUMNS.len(), None);
+            rows.push(row);
         }
-        let main = &findings.main.outcome;
-        if let Some(held) = findings.recorded_peak_held.filter(|_| main.failure.is_none()) {
-            let (live, share) = (main.peak_live_bytes, main.peak_live_bytes as f64 / held as f64);
-            let cells = format!("{}\t{}\t{}", Size(live), Size(held), percent(share));
-            lines.push(format!(
-                "{name}\t(PyTorch)\t{cells}\t-\t-\t-{}",
-                if has_limits { "\t-" } else { "" }
-            ));
-        }
+    }
+    // A column with nothing in it is left out.
+    let shown = || (0..COLUMNS.len()).filter(|&at| rows.iter().any(|row| row[at].is_some()));
+    let mut lines =
+        vec![String::new(), shown().map(|at| COLUMNS[at]).collect::<Vec<_>>().join("\t")];
+    for row in &rows {
+        let cells: Vec<_> = shown().map(|at| row[at].as_deref().unwrap_or("-")).collect();
+        lines.push(cells.join("\t"));
     }
     let shares = all.iter().map(|findings| findings.main.outcome.efficiency());
     if let Some(total) = shares.sum::<Option<f64>>().filter(|_| all.len() > 1) {
@@ -186,4 +218,12 @@ fn efficiency(outcome: &Outcome) -> String {
 
 fn time_per_call(outcome: &Outcome) -> String {
     format!("{:.0} ns", outcome.nanoseconds_per_call())
+}
+
+fn time_in_all(outcome: &Outcome) -> String {
+    let own = format!("{:.1?}", outcome.elapsed);
+    match outcome.recorded_time.zip(outcome.time_share()) {
+        Some((recorded, share)) => format!("{own}, {} of the job's {recorded:.1?}", percent(share)),
+        None => own,
+    }
 }

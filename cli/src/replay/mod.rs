@@ -2,6 +2,7 @@
 
 mod findings;
 mod lag;
+mod limit;
 mod outcome;
 mod player;
 mod setup;
@@ -13,11 +14,11 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use vralloc::options::Strategy;
-use vralloc::units::{GRANULE, Size};
 
-use crate::file::{self, Trace};
+use crate::file;
 use crate::output;
 use findings::Findings;
+use limit::SmallestLimit;
 use target::DeviceChoice;
 
 pub(crate) use outcome::Outcome;
@@ -51,9 +52,14 @@ pub struct Args {
     #[arg(long)]
     compare: bool,
 
-    /// Also search for the smallest limit under which the trace completes
+    /// Find the smallest limit under which the trace completes to 2 MiB, on the chosen device and
+    /// however long it takes [default: a few attempts on sim]
     #[arg(long)]
     smallest_limit: bool,
+
+    /// Do not search for the smallest limit
+    #[arg(long, conflicts_with = "smallest_limit")]
+    no_smallest_limit: bool,
 
     /// Print one line of JSON for each file
     #[arg(long)]
@@ -84,7 +90,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
 /// A strategy's results on one trace.
 struct Trial {
     outcome: Outcome,
-    smallest_limit: Option<u64>,
+    smallest_limit: Option<SmallestLimit>,
 }
 
 fn examine(path: &Path, setup: &Setup, args: &Args) -> Result<Findings> {
@@ -92,8 +98,12 @@ fn examine(path: &Path, setup: &Setup, args: &Args) -> Result<Findings> {
     let setup = setup.for_trace(&mut trace)?;
     let mut trial = |setup: &Setup| -> Result<Trial> {
         let outcome = Player::new(setup)?.time(&mut trace, "replaying", args.passes)?;
-        let search = args.smallest_limit.then(|| smallest_limit(&mut trace, setup));
-        Ok(Trial { outcome, smallest_limit: search.transpose()?.flatten() })
+        let smallest_limit = match (args.smallest_limit, args.no_smallest_limit) {
+            (true, _) => limit::exact(&mut trace, setup)?,
+            (_, true) => None,
+            _ => limit::quick(&mut trace, setup, &outcome)?,
+        };
+        Ok(Trial { outcome, smallest_limit })
     };
     let main = trial(&setup)?;
     let mut others = Vec::new();
@@ -110,36 +120,4 @@ fn examine(path: &Path, setup: &Setup, args: &Args) -> Result<Findings> {
         main,
         others,
     })
-}
-
-/// A limit, in whole granules, under which the trace completes while one granule less fails.
-/// `None` if the device itself is too small.
-fn smallest_limit(trace: &mut Trace, setup: &Setup) -> Result<Option<u64>> {
-    let mut attempt = |limit: u64| {
-        let activity = format!("trying {}", Size(limit.min(setup.target.memory())));
-        Player::new(&setup.with_limit(limit)?)?.time(trace, &activity, NonZeroU32::MIN)
-    };
-    let unlimited = attempt(u64::MAX)?;
-    if unlimited.failure.is_some() {
-        return Ok(None);
-    }
-    // Both count granules. Less than the live bytes cannot be enough.
-    let mut lowest = unlimited.peak_live_bytes.div_ceil(GRANULE);
-    let mut enough = unlimited.peak_held_bytes.div_ceil(GRANULE);
-    // A limit changes how pages are sized, so even the unlimited peak has to be tried.
-    let mut stride = 1;
-    while enough > 0 && attempt(enough * GRANULE)?.failure.is_some() {
-        if enough * GRANULE > setup.target.memory() {
-            return Ok(None);
-        }
-        (lowest, enough, stride) = (enough + 1, enough + stride, stride * 2);
-    }
-    while lowest < enough {
-        let middle = lowest.midpoint(enough);
-        match attempt(middle * GRANULE)?.failure {
-            Some(_) => lowest = middle + 1,
-            None => enough = middle,
-        }
-    }
-    Ok(Some(enough * GRANULE))
 }

@@ -13,6 +13,8 @@ pub struct Outcome {
     pub peak_live_bytes: u64,
     pub peak_held_bytes: u64,
     pub failure: Option<Failure>,
+    /// From the trace's first call to the last one replayed, by the recorded job's clock.
+    pub recorded_time: Option<Duration>,
     /// These three cover the last pass.
     pub calls: u64,
     pub elapsed: Duration,
@@ -34,6 +36,11 @@ impl Outcome {
 
     pub fn nanoseconds_per_call(&self) -> f64 {
         self.elapsed.as_nanos() as f64 / self.calls.max(1) as f64
+    }
+
+    /// The time in the allocator over the time that the recorded job took for the same calls.
+    pub fn time_share(&self) -> Option<f64> {
+        self.recorded_time.map(|recorded| self.elapsed.div_duration_f64(recorded))
     }
 
     pub fn count(&self, counter: Counter) -> u64 {

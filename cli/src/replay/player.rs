@@ -37,6 +37,8 @@ pub struct Player<'a> {
     recorded_streams: u64,
     calls: u64,
     elapsed: Duration,
+    /// That of the latest call; zero in a trace without times.
+    recorded_time: Duration,
     failure: Option<Failure>,
 }
 
@@ -80,6 +82,7 @@ impl<'a> Player<'a> {
             recorded_streams: 0,
             calls: 0,
             elapsed: Duration::ZERO,
+            recorded_time: Duration::ZERO,
             failure: None,
         })
     }
@@ -133,6 +136,7 @@ impl<'a> Player<'a> {
         }
         if event.action.is_call() {
             self.calls += 1;
+            self.recorded_time = Duration::from_nanos(event.time);
             self.gpu.lag.iter_mut().for_each(|lag| lag.tick(event.time));
         }
         match event.action {
@@ -247,6 +251,7 @@ impl<'a> Player<'a> {
             peak_live_bytes: stats[Gauge::RequestedBytes].peak,
             peak_held_bytes: stats[Gauge::ReservedBytes].peak,
             failure: self.failure.clone(),
+            recorded_time: Some(self.recorded_time).filter(|time| !time.is_zero()),
             calls: self.calls,
             elapsed: self.elapsed,
             stats,

@@ -106,6 +106,12 @@ impl Setup {
         self.with(&format!("limit:{bytes}B"))
     }
 
+    /// For replays that the user did not ask for, which must write no files and log nothing.
+    pub fn silent_on_sim(&self) -> Result<Setup> {
+        let silent = self.with("record:none,oom_snapshot:none,tracking:off,leaks:off")?;
+        Ok(Setup { target: Target::Sim, ..silent })
+    }
+
     fn with(&self, text: &str) -> Result<Setup> {
         Ok(Setup { options: self.options.with(text, Origin::Arguments)?, ..self.clone() })
     }

@@ -93,6 +93,64 @@ fn the_smallest_limit_is_enough_and_one_granule_less_is_not() {
 }
 
 #[test]
+fn a_quick_search_brackets_the_smallest_limit_unless_it_is_turned_off() {
+    let trace = data("torch-whole.pickle.xz");
+    for run in replay(&["--compare", &trace])["strategies"].as_array().unwrap() {
+        let strategy = format!("strategy:{}", run["strategy"].as_str().unwrap());
+        let enough = number(run, "smallest_limit_bytes");
+        let too_small = enough - number(run, "smallest_limit_margin_bytes");
+        for (limit, is_enough) in [(enough, true), (too_small, false)] {
+            let limited = replay(&["--options", &strategy, "--limit", &limit.to_string(), &trace]);
+            assert_eq!(limited["completed"], is_enough, "{run}");
+            assert!(limited["smallest_limit_bytes"].is_null());
+        }
+        let ratio = enough as f64 / number(run, "peak_live_bytes") as f64;
+        assert!((run["smallest_limit_ratio"].as_f64().unwrap() - ratio).abs() < 1e-9);
+    }
+    assert_has(&on_sim(&["--compare", &trace]).out, "Efficiency  Smallest limit");
+    assert!(replay(&["--no-smallest-limit", &trace])["smallest_limit_bytes"].is_null());
+    assert!(!on_sim(&["--compare", "--no-smallest-limit", &trace]).out.contains("Smallest"));
+}
+
+#[test]
+fn a_long_trace_is_searched_only_on_request() {
+    let file = saved(format!("op,id,bytes\n{}", "alloc,1,512\nfree,1,\n".repeat(250_001)));
+    assert!(replay(&[path(&file)])["smallest_limit_bytes"].is_null());
+    assert_eq!(replay(&["--smallest-limit", path(&file)])["smallest_limit_bytes"], GRANULE);
+}
+
+#[test]
+fn the_failures_of_a_quick_search_leave_no_snapshot() {
+    let (file, folder) = (saved(SPLIT), tempfile::tempdir().unwrap());
+    let options = format!("strategy:segments,oom_snapshot:{}/oom.json", folder.path().display());
+    let result = replay(&["--options", &options, path(&file)]);
+    let too_small =
+        number(&result, "smallest_limit_bytes") - number(&result, "smallest_limit_margin_bytes");
+    assert!(too_small >= number(&result, "peak_live_bytes"), "no attempt failed: {result}");
+    assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
+}
+
+#[test]
+fn time_is_shown_beside_the_jobs_own_where_the_trace_has_times() {
+    let timed = saved(
+        "Thread,Time,Action,Pointer,Size,Stream\n\
+         1,10:00:01.000000,allocate,0x100,4096,0x50\n\
+         1,10:00:03.500000,free,0x100,4096,0x50\n",
+    );
+    let result = replay(&["--passes", "2", path(&timed)]);
+    assert_eq!(result["recorded_seconds"], 2.5);
+    let [seconds, each] =
+        ["seconds", "nanoseconds_per_call"].map(|key| result[key].as_f64().unwrap());
+    assert!((seconds * 1e9 - 2.0 * each).abs() < 1.0, "{result}");
+    for flags in [&[path(&timed)][..], &["--compare", path(&timed)]] {
+        assert_has(&on_sim(flags).out, "% of the job's 2.5s");
+    }
+    let untimed = saved(SPLIT);
+    assert!(replay(&[path(&untimed)])["recorded_seconds"].is_null());
+    assert!(!on_sim(&[path(&untimed)]).out.contains("job's"));
+}
+
+#[test]
 fn memory_used_on_another_stream_is_not_free_until_the_gpu_catches_up() {
     let round = format!("alloc,1,{},0\nuse,1,,5\nfree,1\n", 64 * MIB);
     let file = saved(format!("op,id,bytes,stream\n{}", round.repeat(200)));
