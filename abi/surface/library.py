@@ -69,7 +69,7 @@ def options_after(change: Callable[[], None]) -> dict[str, str] | None:
         change()
     except vralloc.Error:
         return None
-    after = vralloc.options()
+    after: dict[str, str] = vralloc.options()
     configure(
         ",".join(
             f"{name}:{value}" for name, value in before.items() if after[name] != value
@@ -100,7 +100,9 @@ def spellings(name: str) -> list[str]:
 
 
 def option_facts() -> Iterator[str]:
-    defaults, unusual = vralloc.options(), {}
+    defaults = vralloc.options()
+    # For each option, a spelling of some value other than its default.
+    unusual: dict[str, str] = {}
     for name, default in defaults.items():
         yield f"option {name} is {default} by default"
         for spelling in spellings(name):
