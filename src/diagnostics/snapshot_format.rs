@@ -105,7 +105,7 @@ impl Document {
         // given. Being full is its one error.
         let mut room =
             4096 + BLOCK_TEXT_BYTES * self.devices.iter().flat_map(Device::blocks).count();
-        let mut text = loop {
+        let text = loop {
             let mut bytes = vec![0; room];
             if let Ok(length) = serde_json_core::to_slice(self, &mut bytes) {
                 bytes.truncate(length);
@@ -113,12 +113,21 @@ impl Document {
             }
             room *= 2;
         };
-        // No tag can hold these, since the quotes within a string are escaped.
-        for first_key in [r#"{"device":"#, r#"{"blocks":"#, r#"{"pool":"#, r#"{"address":"#] {
-            text = text.replace(first_key, &format!("\n{first_key}"));
-        }
-        text + "\n"
+        break_lines(&text)
     }
+}
+
+fn break_lines(json: &str) -> String {
+    // No tag can hold these after a brace, since the quotes within a string are escaped.
+    const FIRST_KEYS: [&str; 4] = [r#""address":"#, r#""blocks":"#, r#""pool":"#, r#""device":"#];
+    let mut lines = String::with_capacity(json.len() + json.len() / 32);
+    for object in json.split('{').skip(1) {
+        if FIRST_KEYS.iter().any(|key| object.starts_with(key)) {
+            lines.push('\n');
+        }
+        lines.extend(["{", object]);
+    }
+    lines + "\n"
 }
 
 impl Device {
