@@ -1,5 +1,6 @@
 """Checks the benchmark's arithmetic and plumbing. It needs no GPU: python3 -m unittest discover -s bench"""
 
+import lzma
 import os
 import shutil
 import subprocess
@@ -19,6 +20,7 @@ from suite.report import report
 from suite.results import Results
 from suite.targets import targets
 from suite.traces import ALLOCATE, FREE, STEP, Call
+from workloads import shapes
 
 BENCH = Path(__file__).resolve().parent
 RMM_HEADER = "Thread,Time,Action,Pointer,Size,Stream"
@@ -53,6 +55,11 @@ class Traces(unittest.TestCase):
     def test_the_peak_of_a_bundled_trace(self) -> None:
         with tempfile.TemporaryDirectory() as folder:
             self.assertEqual(traces.pack("gnn_train", Path(folder))["peak_live_bytes"] >> 20, 15_677)
+
+    def test_the_bundled_shapes_are_what_the_generator_gives(self) -> None:
+        for name, (shape, settings) in shapes.BUNDLED.items():
+            bundled = lzma.decompress((BENCH / f"traces/shapes/{name}.csv.xz").read_bytes()).decode()
+            self.assertTrue(bundled == shapes.generate(shape, **settings), name)
 
 
 class Report(unittest.TestCase):

@@ -85,4 +85,4 @@ def pack(name: str, folder: Path) -> dict[str, Any]:
         "peak_live_bytes": sum(call.size for call in peak),
         "extra": path.parent != FOLDER,
     }
-    return facts | json.loads(path.with_name(f"{name}.json").read_text()) if facts["extra"] else facts
+    return facts | dict(json.loads(path.with_name(f"{name}.json").read_text()))
