@@ -7,20 +7,28 @@
 pub mod units;
 
 pub mod error;
-mod sync;
+pub mod sync;
 
 pub mod options;
-pub mod stats;
 pub mod trace;
+
+mod policy;
+
+pub mod stats;
 
 mod range;
 
 pub mod driver;
 
-mod backing;
 mod order;
 
-pub mod pool;
+mod memory;
+
+mod heap;
+
+mod pools;
+
+pub mod device;
 
 pub mod diagnostics;
 

@@ -18,7 +18,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use shuttle::scheduler::{PctScheduler, RandomScheduler};
 use shuttle::{Config, MaxSteps, Runner, thread};
 use vralloc::allocator::Target;
-use vralloc::pool::FreeOrder;
+use vralloc::device::FreeOrder;
 use vralloc::stats::Gauge;
 use vralloc::units::{MIB, Span, StreamHandle};
 use world::{Choices, Machine, Program, new_id};
@@ -32,7 +32,7 @@ fn explore<T: Send + Sync + 'static>(
     verify: fn(&Machine),
 ) {
     let run = move || {
-        let machine = Arc::new(Machine::new("oom_wait_ms:0"));
+        let machine = Arc::new(Machine::new(""));
         for target in [Target::gpu(0), Target::gpu(1), Target::Pinned] {
             machine.allocator.device(target).unwrap();
         }
@@ -58,13 +58,9 @@ fn explore<T: Send + Sync + 'static>(
 
 fn use_and_free(machine: &Machine, bytes: u64, stream: StreamHandle) {
     let device = machine.allocator.device(Target::gpu(0)).unwrap();
-    match machine.allocator.allocate(device, bytes, stream) {
-        Ok(block) => {
-            machine.sim.launch(stream, new_id(), block);
-            machine.allocator.free(block.start, FreeOrder::Allocating).unwrap();
-        }
-        Err(error) => assert!(error.is_out_of_memory(), "{error}"),
-    }
+    let block = machine.allocator.allocate(device, bytes, stream).unwrap();
+    machine.sim.launch(stream, new_id(), block);
+    machine.allocator.free(block.start, FreeOrder::Allocating).unwrap();
 }
 
 #[test]
@@ -84,19 +80,35 @@ fn shuttle_seed() -> u64 {
 
 #[test]
 fn pages_change_heaps_while_their_owners_use_them() {
-    // Two threads share the first stream, and the device holds only two of the largest blocks.
+    // Two threads share the first stream, and the device just holds three of the largest blocks.
     let prepare = |machine: &Machine| {
         let streams = [0, 0].map(|device| machine.sim.create_stream(device));
         machine.allocator.device(Target::gpu(0)).unwrap().attach(streams[0], true).unwrap();
         [streams[0], streams[0], streams[1]]
     };
     let body = |machine: &Machine, streams: &[StreamHandle; 3], index: u64| {
-        for mib in [100, 1, 300, 40, 400] {
+        for mib in [100, 1, 300, 40, 310] {
             use_and_free(machine, (mib + index) * MIB, streams[index as usize]);
         }
         machine.allocator.device(Target::gpu(0)).unwrap().trim(None, 0).unwrap();
     };
     explore(100, 3, prepare, body, |_| {});
+}
+
+#[test]
+fn what_fits_is_served_while_others_trim_and_race_for_it() {
+    let body = |machine: &Machine, (): &(), index: u64| {
+        for _ in 0..3 {
+            use_and_free(machine, 320 * MIB, StreamHandle::PER_THREAD);
+            if index == 0 {
+                machine.allocator.device(Target::gpu(0)).unwrap().trim(None, 0).unwrap();
+            }
+            let device = machine.allocator.device(Target::gpu(0)).unwrap();
+            let block = machine.allocator.allocate(device, 320 * MIB, StreamHandle::NONE).unwrap();
+            machine.allocator.free(block.start, FreeOrder::Allocating).unwrap();
+        }
+    };
+    explore(60, 3, |_| (), body, |_| {});
 }
 
 #[test]

@@ -2,8 +2,10 @@
 
 use super::Allocator;
 use super::thread::THREAD;
+use crate::device::{
+    Block, BlockSpec, Device, FreeOrder, PoolChoice, PoolId, RangeInfo, Request, SavedBlock,
+};
 use crate::error::{Error, ErrorKind, Result};
-use crate::pool::{Block, Device, FreeOrder, PoolChoice, PoolId, RangeInfo, Request, SavedBlock};
 use crate::trace::Call;
 use crate::units::{Address, GRANULE, MAX_REQUEST, MIN_ALIGNMENT, Span, StreamHandle};
 
@@ -48,21 +50,22 @@ impl Allocator {
             return self.empty_or_absurd(device, bytes, stream);
         }
         // The closure is kept small so that it is inlined.
-        let (route, tag, shortcut) = THREAD.with(|thread| {
-            (thread.pool.get(), thread.tag.get(), thread.shortcuts.get(device, stream))
-        });
-        let (pool, alignment) = (placement.pool.unwrap_or(route), placement.alignment);
-        let request = Request { bytes, alignment, stream, pool, tag, is_padded: false };
+        let (pool, tag, shortcut) = THREAD.with(
+            #[inline(always)]
+            |thread| {
+                let pool = placement.pool.unwrap_or(thread.pool.get());
+                (pool, thread.tag.get(), device.shortcut(&thread.shortcuts, stream, pool))
+            },
+        );
+        let block = BlockSpec { bytes, alignment: placement.alignment, tag, is_padded: false };
+        let request = Request { block, stream, pool };
         if !self.watchers.are_listening()
             && let Some(block) = device.allocate_cached(shortcut, &request)
         {
             return Ok(block);
         }
         // A copy, so that the cached path can keep its own in registers.
-        self.allocate_slowly(
-            device,
-            Request { bytes, alignment, stream, pool, tag, is_padded: false },
-        )
+        self.allocate_slowly(device, Request { block, stream, pool })
     }
 
     #[inline(never)]
@@ -75,7 +78,7 @@ impl Allocator {
 
     #[inline(never)]
     pub(super) fn obtain(&self, device: &Device, request: &Request) -> Result<Block> {
-        match THREAD.with(|thread| device.allocate(&thread.shortcuts, request)) {
+        match THREAD.with(|thread| device.allocate_slowly(&thread.shortcuts, request)) {
             Ok(block) => Ok(block),
             Err(error) => self.under_pressure(device, request, error),
         }
@@ -88,9 +91,9 @@ impl Allocator {
             |outcome: &Result<Block>| outcome.as_ref().is_err_and(Error::is_out_of_memory);
         let mut outcome = Err(error);
         if is_short(&outcome) {
-            self.watchers.relievers.any(|relieve| {
-                relieve(device.id, request.bytes);
-                outcome = THREAD.with(|thread| device.allocate(&thread.shortcuts, request));
+            self.watchers.pressure_callbacks.any(|make_room| {
+                make_room(device.id, request.block.bytes);
+                outcome = THREAD.with(|thread| device.allocate_slowly(&thread.shortcuts, request));
                 !is_short(&outcome)
             });
         }
@@ -106,9 +109,8 @@ impl Allocator {
         if bytes == 0 {
             return Ok(Span { start: Address(0), len: 0 });
         }
-        let (alignment, pool) = (MIN_ALIGNMENT, PoolChoice::DEFAULT);
-        Err(self
-            .refuse(device, &Request { bytes, alignment, stream, pool, tag: 0, is_padded: false }))
+        let request = Request { block: BlockSpec::plain(bytes), stream, pool: PoolChoice::DEFAULT };
+        Err(self.refuse(device, &request))
     }
 
     /// Freeing address zero does nothing.

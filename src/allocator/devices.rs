@@ -3,12 +3,12 @@
 use std::sync::{Arc, OnceLock};
 
 use super::{Allocator, Target};
+use crate::device::{Device, DeviceSpec, PoolId};
 use crate::driver::host::{Host, physical_memory};
 use crate::driver::loader::load_gpu;
 use crate::driver::{Driver, Properties};
 use crate::error::{Error, ErrorKind, Result};
 use crate::order::Streams;
-use crate::pool::{Device, DeviceSpec, PoolId};
 use crate::stats::Stats;
 use crate::units::{DeviceId, Kind};
 

@@ -22,11 +22,11 @@ pub use target::Target;
 pub use watchers::Event;
 use watchers::Watchers;
 
-use crate::backing::Directory;
+use crate::device::Device;
 use crate::driver::Driver;
 use crate::error::Result;
+use crate::memory::Directory;
 use crate::options::Options;
-use crate::pool::Device;
 
 /// Making one calls no driver. Dropping it gives back all of its memory, live blocks included.
 pub struct Allocator {

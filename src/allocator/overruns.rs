@@ -3,10 +3,10 @@
 use parking_lot::Mutex;
 
 use super::Allocator;
+use crate::device::{Device, Overrun};
 use crate::diagnostics::show_overrun;
 use crate::driver::system::warn;
 use crate::error::{Error, ErrorKind, Result};
-use crate::pool::{Device, Overrun};
 
 /// Those found since the last [`Allocator::check_guards`]: the first one's message, and how many.
 #[derive(Default)]

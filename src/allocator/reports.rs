@@ -6,11 +6,11 @@ use parking_lot::Mutex;
 
 use super::Allocator;
 use super::thread::THREAD;
+use crate::device::{BlockSpec, Device, Request};
 use crate::diagnostics::{self, OutputFile, Recorder, Shortage};
 use crate::driver::system::warn;
 use crate::error::{Error, ErrorKind, Result};
 use crate::options::{Options, OutputPath};
-use crate::pool::{Device, Request};
 use crate::trace::Call;
 
 /// The files that options ask for.
@@ -68,7 +68,7 @@ impl Allocator {
     /// Records and explains a request that has failed for good. The caller holds no lock.
     #[cold]
     pub(super) fn refuse(&self, device: &Device, request: &Request) -> Error {
-        let Request { bytes, stream, tag, .. } = *request;
+        let Request { block: BlockSpec { bytes, tag, .. }, stream, .. } = *request;
         self.record(Call::Refused { device: device.id, bytes, stream }, tag);
         let shortage = Shortage::of(device, request);
         THREAD.with(|thread| thread.shortage.set(Some(shortage)));

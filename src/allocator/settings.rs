@@ -7,9 +7,9 @@ use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 
 use super::Allocator;
+use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::options::{self, Limit, Options, Origin, Scope, TABLE};
-use crate::pool::Device;
 use crate::units::Kind;
 
 pub(super) struct Settings {

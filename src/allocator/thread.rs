@@ -2,8 +2,8 @@
 
 use std::cell::Cell;
 
+use crate::device::{PoolChoice, Shortcuts};
 use crate::diagnostics::Shortage;
-use crate::pool::{PoolChoice, Shortcuts};
 use crate::sync::thread_local;
 
 /// It has no destructor, so calls made while the thread exits still work.

@@ -2,8 +2,8 @@
 
 use super::Allocator;
 use super::thread::THREAD;
+use crate::device::{Block, BlockSpec, Device, FreeOrder, RangeInfo, Request};
 use crate::error::Result;
-use crate::pool::{Block, Device, FreeOrder, RangeInfo, Request};
 use crate::trace::Call;
 use crate::units::Address;
 
@@ -11,8 +11,8 @@ impl Allocator {
     /// It has its own copy of the cached path, which keeps a recording cheap.
     #[inline(always)]
     pub(super) fn allocate_watched(&self, device: &Device, request: &Request) -> Result<Block> {
-        let Request { bytes, stream, tag, .. } = *request;
-        let shortcut = THREAD.with(|thread| thread.shortcuts.get(device, stream));
+        let Request { block: BlockSpec { bytes, tag, .. }, stream, pool } = *request;
+        let shortcut = THREAD.with(|thread| device.shortcut(&thread.shortcuts, stream, pool));
         let block = if self.watchers.are_checking() {
             self.obtain_checked(device, request)?
         } else if let Some(block) = device.allocate_cached(shortcut, request) {
@@ -31,7 +31,8 @@ impl Allocator {
 
     #[cold]
     fn obtain_checked(&self, device: &Device, request: &Request) -> Result<Block> {
-        let request = Request { is_padded: self.options()?.pads_blocks(), ..*request };
+        let mut request = *request;
+        request.block.is_padded = self.options()?.pads_blocks();
         let block = self.obtain(device, &request)?;
         let (_, heap) = self.owner(block.start)?;
         device.start_checks(heap, block).inspect_err(|_| {
@@ -61,7 +62,7 @@ impl Allocator {
         }
         if self.watchers.want_events() {
             let announce = |block: &RangeInfo| self.announce(device, block, true);
-            return device.free_carefully(heap, address, order, Some(&announce));
+            return device.free_announced(heap, address, order, &announce);
         }
         device.free(heap, address, order)
     }

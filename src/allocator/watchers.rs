@@ -8,10 +8,10 @@ use parking_lot::Mutex;
 
 use super::callbacks::Callbacks;
 use super::{Allocator, Token};
+use crate::device::{Device, RangeInfo};
 use crate::error::Result;
 use crate::options::Options;
 use crate::order::ThreadId;
-use crate::pool::{Device, RangeInfo};
 use crate::units::{DeviceId, Kind, Size};
 
 pub struct Event<'a> {
@@ -22,7 +22,7 @@ pub struct Event<'a> {
 }
 
 type Reporter = dyn Fn(&Event<'_>) + Send + Sync;
-type Reliever = dyn Fn(DeviceId, u64) + Send + Sync;
+type PressureCallback = dyn Fn(DeviceId, u64) + Send + Sync;
 
 // In [`Watchers::listening`]. The bits below these count reporters.
 const TRACKING: u32 = 1 << 31;
@@ -35,7 +35,7 @@ pub(super) struct Watchers {
     /// Zero if nobody listens, which is all that the cached path reads.
     listening: AtomicU32,
     reporters: Callbacks<Reporter>,
-    pub relievers: Callbacks<Reliever>,
+    pub pressure_callbacks: Callbacks<PressureCallback>,
     tracking_step: AtomicU64,
     /// Each GPU's allocated bytes when it was last logged.
     logged: Mutex<HashMap<DeviceId, u64>>,
@@ -108,12 +108,12 @@ impl Allocator {
     }
 
     /// `relieve` is asked to free memory before an allocation fails.
-    pub fn add_reliever(&self, relieve: Box<Reliever>) -> Token {
-        self.watchers.relievers.add(relieve, None)
+    pub fn add_pressure_callback(&self, relieve: Box<PressureCallback>) -> Token {
+        self.watchers.pressure_callbacks.add(relieve, None)
     }
 
-    pub fn remove_reliever(&self, token: Token) -> Result<()> {
-        self.watchers.relievers.remove(token)
+    pub fn remove_pressure_callback(&self, token: Token) -> Result<()> {
+        self.watchers.pressure_callbacks.remove(token)
     }
 
     /// The caller holds no lock.

@@ -3,7 +3,7 @@
 use std::fmt::Write;
 
 use super::TagNames;
-use crate::pool::{Device, Holder, Overrun};
+use crate::device::{Device, Holder, Overrun};
 use crate::units::Size;
 
 const LONGEST_TAG_SHOWN: usize = 80;

@@ -4,8 +4,8 @@ use std::fmt::Write;
 
 use super::TagNames;
 use super::blame::show_holder;
+use crate::device::{Census, Device, Holder, Request};
 use crate::driver::MemoryInfo;
-use crate::pool::{Census, Device, Holder, Request};
 use crate::units::{DeviceId, GIB, GRANULE, Kind, Size};
 
 /// A driver may refuse the last pages that it calls free.
@@ -53,7 +53,7 @@ impl Shortage {
         let mut shortage = Shortage {
             cause: Cause::LiveBlocks,
             device: device.id,
-            requested: request.bytes,
+            requested: request.block.bytes,
             census,
             total,
             free,

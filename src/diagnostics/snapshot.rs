@@ -4,7 +4,7 @@
 
 use super::TagNames;
 use super::snapshot_format::{self as format, Hex, State};
-use crate::pool::{Device, HeapMap, Holder, RangeInfo, RangeState};
+use crate::device::{Device, HeapMap, Holder, RangeInfo, RangeState};
 use crate::units::{Span, StreamHandle};
 
 /// The JSON text for those of `devices` that are in use. `message` says what caused it.

@@ -7,8 +7,8 @@ use super::device::vralloc_device;
 use super::pools::{pool_id, vralloc_pool};
 use super::status::{call, let_go, vralloc_status};
 use crate::allocator::{Allocator, Placement};
+use crate::device::{FreeOrder, PoolChoice};
 use crate::error::{Result, unless_exiting};
-use crate::pool::{FreeOrder, PoolChoice};
 
 /// Ignore the routes of the thread and the stream.
 pub const VRALLOC_REQUEST_UNROUTED: u32 = 1;

@@ -106,7 +106,7 @@ pub unsafe extern "C" fn vralloc_pressure_add(
         let (relieve, user) = (relieve.ok_or_else(|| null("relieve"))?, User::new(user));
         // SAFETY: the header's contract.
         let token = unsafe { Output::new(token, "token") }?;
-        let added = allocator.add_reliever(Box::new(move |device, bytes| {
+        let added = allocator.add_pressure_callback(Box::new(move |device, bytes| {
             // SAFETY: the caller promised that it can be called on any thread until it is removed.
             unsafe { relieve(device.into(), bytes as usize, user.get()) }
         }));
@@ -117,7 +117,7 @@ pub unsafe extern "C" fn vralloc_pressure_add(
 /// Removes a pressure callback, and waits until no other thread is inside it.
 #[unsafe(no_mangle)]
 pub extern "C" fn vralloc_pressure_remove(token: u64) -> vralloc_status {
-    let_go(|allocator| allocator.remove_reliever(Token(token)))
+    let_go(|allocator| allocator.remove_pressure_callback(Token(token)))
 }
 
 /// Labels this thread's later allocations, or with NULL stops. Unless `previous` is NULL it gets

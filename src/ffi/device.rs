@@ -6,8 +6,8 @@ use super::arguments::{Output, text, text_array, write_array, write_sized};
 use super::process;
 use super::status::{call, guarded, vralloc_status};
 use crate::allocator::{Allocator, Target};
+use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
-use crate::pool::Device;
 use crate::units::{DeviceId, Kind};
 
 /// CUDA or HIP, whichever is present.

@@ -10,9 +10,9 @@ use super::pools::{pool_number, vralloc_pool};
 use super::process;
 use super::status::{call, guarded, vralloc_status};
 use crate::allocator::Allocator;
+use crate::device::{Device, Holder};
 use crate::diagnostics::{Cause, Shortage};
 use crate::error::Error;
-use crate::pool::{Device, Holder};
 
 /// The live blocks and the request are more than the device has.
 pub const VRALLOC_OOM_LIVE_BLOCKS: i32 = 1;

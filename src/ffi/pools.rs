@@ -9,8 +9,8 @@ use super::device::vralloc_device;
 use super::stats::vralloc_stats;
 use super::status::{call, let_go, vralloc_status};
 use crate::allocator::Allocator;
+use crate::device::{Device, PoolId};
 use crate::error::{Result, unless_exiting};
-use crate::pool::{Device, PoolId};
 
 /// A pool of one device, or 0 for no private pool. Ids are never reused.
 pub type vralloc_pool = u64;

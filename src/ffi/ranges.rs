@@ -8,7 +8,7 @@ use super::device::vralloc_device;
 use super::pools::{pool_number, vralloc_pool};
 use super::status::{call, let_go, vralloc_status};
 use crate::allocator::Allocator;
-use crate::pool::{Device, RangeInfo, RangeState};
+use crate::device::{Device, RangeInfo, RangeState};
 use crate::units::{SizeClass, Span};
 
 pub const VRALLOC_RANGE_LIVE: i32 = 1;
@@ -106,5 +106,7 @@ pub extern "C" fn vralloc_anchor_add(ptr: *mut c_void, bytes: usize) -> vralloc_
 #[unsafe(no_mangle)]
 pub extern "C" fn vralloc_anchor_remove(ptr: *mut c_void, bytes: usize) -> vralloc_status {
     let span = Span { start: address(ptr), len: bytes as u64 };
-    let_go(|allocator| allocator.owner(span.start)?.0.remove_anchor(span))
+    let_go(|allocator| {
+        allocator.owner(span.start).and_then(|(device, heap)| device.remove_anchor(heap, span))
+    })
 }

@@ -6,8 +6,8 @@ use super::arguments::{check_flags, handle};
 use super::device::vralloc_device;
 use super::status::{call, let_go, vralloc_status};
 use crate::allocator::Allocator;
+use crate::device::Device;
 use crate::error::{Error, Result, unless_exiting};
-use crate::pool::Device;
 use crate::units::Kind;
 
 /// Every capture of the stream will lie between vralloc_capture_begin and vralloc_capture_end,

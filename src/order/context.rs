@@ -1,6 +1,7 @@
 //! A driver context, with its spare events and its count of drains.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use crossbeam_queue::SegQueue;
 
@@ -16,6 +17,7 @@ pub struct Context {
     spare_events: SegQueue<EventHandle>,
     drains_begun: AtomicU64,
     drains_ended: AtomicU64,
+    is_known_dead: AtomicBool,
 }
 
 /// While it lives, its context is current and the thread is in relaxed capture mode.
@@ -38,11 +40,21 @@ impl Context {
             spare_events: SegQueue::new(),
             drains_begun: AtomicU64::new(0),
             drains_ended: AtomicU64::new(0),
+            is_known_dead: AtomicBool::new(false),
         }
     }
 
     pub fn is_alive(&self) -> bool {
-        self.driver.is_alive(self.handle)
+        let is_alive = self.driver.is_alive(self.handle);
+        if !is_alive {
+            self.is_known_dead.store(true, Ordering::Release);
+        }
+        is_alive
+    }
+
+    /// As of the last [`Context::is_alive`]. No driver call.
+    pub fn is_known_dead(&self) -> bool {
+        self.is_known_dead.load(Ordering::Acquire)
     }
 
     pub fn enter(&self) -> Result<Entry<'_>> {
@@ -70,10 +82,26 @@ impl Context {
     }
 }
 
+/// Adds those of `more` that `contexts` lacks.
+pub fn add_contexts<'a>(
+    contexts: &mut Vec<Arc<Context>>,
+    more: impl IntoIterator<Item = &'a Arc<Context>>,
+) {
+    for context in more {
+        if !contexts.iter().any(|known| Arc::ptr_eq(known, context)) {
+            contexts.push(context.clone());
+        }
+    }
+}
+
 /// An event. It must be recorded before it is read.
+///
+/// It remembers the answer to its last query, so that the driver can be asked under no lock and
+/// the answer used under one.
 pub struct Fence {
     event: EventHandle,
     context: Arc<Context>,
+    is_known_done: AtomicBool,
 }
 
 impl Fence {
@@ -82,12 +110,13 @@ impl Fence {
             Some(event) => event,
             None => context.enter().and_then(|_entry| context.driver.create_event())?,
         };
-        Ok(Fence { event, context: context.clone() })
+        Ok(Fence { event, context: context.clone(), is_known_done: AtomicBool::new(false) })
     }
 
     /// The fence's context is current, and `stream` is not capturing.
     #[inline]
-    pub(super) fn record(&self, stream: StreamHandle) -> Result<()> {
+    pub(super) fn record(&mut self, stream: StreamHandle) -> Result<()> {
+        *self.is_known_done.get_mut() = false;
         self.context.driver.record(self.event, stream)
     }
 
@@ -97,13 +126,23 @@ impl Fence {
     }
 
     /// A dead context has no work left. A query that fails proves nothing, so it counts as no.
-    pub(super) fn is_done(&self) -> bool {
-        let query = |_entry| self.context.driver.is_complete(self.event);
-        !self.context.is_alive() || self.context.enter().and_then(query).unwrap_or(false)
+    pub fn query(&self) -> bool {
+        let ask = |_entry| self.context.driver.is_complete(self.event);
+        let is_done = self.is_known_done()
+            || !self.context.is_alive()
+            || self.context.enter().and_then(ask).unwrap_or(false);
+        if is_done {
+            self.is_known_done.store(true, Ordering::Release);
+        }
+        is_done
+    }
+
+    pub(super) fn is_known_done(&self) -> bool {
+        self.is_known_done.load(Ordering::Acquire)
     }
 
     /// Makes `stream`, of the current context, wait for this fence.
-    pub(super) fn precede(&self, stream: StreamHandle) -> Result<()> {
+    pub fn make_stream_wait(&self, stream: StreamHandle) -> Result<()> {
         if !self.context.is_alive() {
             return Ok(());
         }

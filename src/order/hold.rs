@@ -4,28 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::{Context, Fence};
-use crate::error::{Error, Result};
-use crate::units::StreamHandle;
-
-/// What it takes for a stream to use a freed range, from least to most.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Readiness {
-    /// Nothing: the device has finished with it.
-    Ready,
-    /// Nothing: the stream that freed it is the one asking.
-    InOrder,
-    /// A device-side wait for a fence recorded at a free.
-    Prompt,
-    /// A device-side wait for a fence recorded later. It also covers work queued after the free,
-    /// which may itself be waiting for the asking stream, so it is a last resort.
-    Late,
-    /// A fence that has not been recorded.
-    Unfenced,
-    /// The host has to wait for the whole context.
-    NeedsDrain,
-    /// A graph has to be destroyed.
-    Parked,
-}
+use crate::policy::Readiness;
 
 /// One capture, and the graph that it became.
 #[derive(Debug)]
@@ -54,11 +33,20 @@ impl Hold {
         Hold::Drain(context.clone(), context.next_drain())
     }
 
-    /// May query the driver.
-    pub fn is_done(&self) -> bool {
+    /// Asks the driver whether it has ended.
+    pub fn query(&self) -> bool {
         match self {
-            Hold::Fence(fence) => fence.is_done(),
-            Hold::Drain(context, drain) => context.has_drained(*drain) || !context.is_alive(),
+            Hold::Fence(fence) => fence.query(),
+            Hold::Drain(context, _) => self.is_known_done() || !context.is_alive(),
+            Hold::Graph(_) => self.is_known_done(),
+        }
+    }
+
+    /// As of the last query. No driver call.
+    pub fn is_known_done(&self) -> bool {
+        match self {
+            Hold::Fence(fence) => fence.is_known_done(),
+            Hold::Drain(context, drain) => context.has_drained(*drain) || context.is_known_dead(),
             Hold::Graph(capture) => capture.is_gone(),
         }
     }
@@ -79,11 +67,10 @@ impl Hold {
         }
     }
 
-    /// Makes `stream`, of the current context, wait for this hold.
-    pub fn precede(&self, stream: StreamHandle) -> Result<()> {
+    pub fn fence(&self) -> Option<&Arc<Fence>> {
         match self {
-            Hold::Fence(fence) => fence.precede(stream),
-            _ => Err(Error::invalid_state("a stream can wait only for a fence")),
+            Hold::Fence(fence) => Some(fence),
+            Hold::Drain(..) | Hold::Graph(_) => None,
         }
     }
 }

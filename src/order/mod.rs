@@ -7,8 +7,8 @@ mod registry;
 mod stream;
 mod timeline;
 
-pub use context::{Context, Fence};
-pub use hold::{Capture, Hold, Readiness};
-pub use registry::{Registry, Sighting, Streams};
+pub use context::{Context, Fence, add_contexts};
+pub use hold::{Capture, Hold};
+pub use registry::{Registry, ResolvedStream, Streams};
 pub use stream::{Attachment, Stream, ThreadId};
-pub use timeline::Timeline;
+pub use timeline::{PlannedFence, Timeline};

@@ -1,7 +1,7 @@
 //! From handles, which drivers reuse, to the contexts, streams and captures behind them.
 
 use std::collections::HashMap;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Weak};
 
 use super::stream::StreamKey;
@@ -9,12 +9,12 @@ use super::{Attachment, Capture, Context, Fence, Hold, Stream, ThreadId};
 use crate::driver::{CaptureStatus, ContextHandle, Driver};
 use crate::error::{Error, Result};
 use crate::options::NoStreamFence;
-use crate::sync::Mutex;
 use crate::sync::atomic::{AtomicU32, Ordering};
+use crate::sync::{Mutex, RwLock};
 use crate::units::StreamHandle;
 
 /// A stream as a call found it.
-pub struct Sighting {
+pub struct ResolvedStream {
     pub stream: Arc<Stream>,
     pub status: CaptureStatus,
 }
@@ -27,22 +27,36 @@ pub struct Streams {
 
 #[derive(Default)]
 pub struct Registry {
-    /// Changed only under `known`, so that holding that lock keeps a capture from starting.
+    /// Changed only under `announcer`, so that holding that lock keeps a capture from starting.
     announced_captures: AtomicU32,
+    /// The thread that made all the open announcements, if one did.
+    announcer: RwLock<Option<ThreadId>>,
+    /// The length of [`Known::attached`], for frees to read under no lock.
+    attached_count: AtomicUsize,
+    /// Never held over a driver call, since every uncached call takes it.
     known: Mutex<Known>,
+    /// Held while a new capture's graph is told to report its end.
+    captures: Mutex<Captures>,
 }
+
+type KnownStream = (StreamKey, Weak<Stream>);
 
 #[derive(Default)]
 struct Known {
     contexts: Vec<Arc<Context>>,
-    streams: HashMap<StreamKey, Weak<Stream>>,
+    /// By context id and handle. Drivers reuse handles, so one may name several.
+    streams: HashMap<(u64, StreamHandle), Vec<KnownStream>>,
     /// The size at which `streams` is next cleared of dead entries.
     prune_at: usize,
     /// By context id and handle, with the number of attachments.
     attached: HashMap<(u64, StreamHandle), (Arc<Stream>, u32)>,
-    captures: Vec<Arc<Capture>>,
-    /// The thread that made all the open announcements, if one did.
-    announcer: Option<ThreadId>,
+}
+
+#[derive(Default)]
+struct Captures {
+    by_id: HashMap<u64, Arc<Capture>>,
+    /// The size at which those that are gone are next dropped.
+    prune_at: usize,
 }
 
 impl Registry {
@@ -52,13 +66,13 @@ impl Registry {
     }
 
     pub fn begin_capture(&self) {
-        let (mut known, me) = (self.known.lock(), Some(ThreadId::current()));
+        let (mut announcer, me) = (self.announcer.write(), Some(ThreadId::current()));
         let is_first = self.announced_captures.fetch_add(1, Ordering::AcqRel) == 0;
-        known.announcer = me.filter(|_| is_first || known.announcer == me);
+        *announcer = me.filter(|_| is_first || *announcer == me);
     }
 
     pub fn end_capture(&self) -> Result<()> {
-        let _known = self.known.lock();
+        let _announcer = self.announcer.write();
         self.announced_captures
             .fetch_update(Ordering::AcqRel, Ordering::Acquire, |count| count.checked_sub(1))
             .map(drop)
@@ -67,25 +81,28 @@ impl Registry {
 
     /// Runs `action` unless a capture is announced, and keeps any from starting meanwhile.
     pub fn between_captures<T>(&self, action: impl FnOnce() -> T) -> Option<T> {
-        let _known = self.known.lock();
+        let _announcer = self.announcer.read();
         (!self.has_announced_capture()).then(action)
     }
 
     /// Like [`Registry::between_captures`], but this thread's own captures cannot start meanwhile,
     /// so they do not count.
-    pub fn between_others_captures(&self, action: impl FnOnce()) {
-        let known = self.known.lock();
-        if !self.has_announced_capture() || known.announcer == Some(ThreadId::current()) {
-            action();
-        }
+    pub fn between_others_captures<T>(&self, action: impl FnOnce() -> T) -> Option<T> {
+        let announcer = self.announcer.read();
+        (!self.has_announced_capture() || *announcer == Some(ThreadId::current())).then(action)
     }
 
+    #[inline]
     pub fn attached_count(&self) -> usize {
-        self.known.lock().attached.len()
+        self.attached_count.load(Ordering::Relaxed)
     }
 
     pub fn contexts(&self) -> Vec<Arc<Context>> {
         self.known.lock().contexts.clone()
+    }
+
+    fn count_attached(&self, known: &Known) {
+        self.attached_count.store(known.attached.len(), Ordering::Relaxed);
     }
 }
 
@@ -105,14 +122,21 @@ impl Streams {
     }
 
     fn context(&self, handle: ContextHandle) -> Arc<Context> {
-        let mut known = self.registry(handle.device).known.lock();
+        let registry = self.registry(handle.device);
+        let mut known = registry.known.lock();
         if let Some(context) = known.contexts.iter().find(|known| known.handle.id == handle.id) {
             return context.clone();
         }
-        known.contexts.retain(|context| context.is_alive());
-        known.attached.retain(|_, (stream, _)| stream.context.is_alive());
         let context = Arc::new(Context::new(self.driver.clone(), handle));
         known.contexts.push(context.clone());
+        drop(known);
+        // A new context often follows the reset of an old one.
+        if registry.contexts().iter().filter(|context| !context.is_alive()).count() > 0 {
+            let mut known = registry.known.lock();
+            known.contexts.retain(|context| !context.is_known_dead());
+            known.attached.retain(|_, (stream, _)| !stream.context.is_known_dead());
+            registry.count_attached(&known);
+        }
         context
     }
 
@@ -130,7 +154,7 @@ impl Streams {
     }
 
     /// Finds the live stream that `handle` names now. The default streams are those of `device`.
-    pub fn identify(&self, device: u32, handle: StreamHandle) -> Result<Sighting> {
+    pub fn identify(&self, device: u32, handle: StreamHandle) -> Result<ResolvedStream> {
         let context = self.context_of(device, handle)?;
         let _entry = context.enter()?;
         let status = match handle {
@@ -140,7 +164,7 @@ impl Streams {
         let registry = self.registry(context.handle.device);
         let attached = registry.known.lock().attached.get(&(context.handle.id, handle)).cloned();
         if let Some((stream, _)) = attached {
-            return Ok(Sighting { stream, status });
+            return Ok(ResolvedStream { stream, status });
         }
         let has_id = !matches!(handle, StreamHandle::LEGACY | StreamHandle::NONE);
         let may_ask = has_id && status == CaptureStatus::None;
@@ -151,7 +175,7 @@ impl Streams {
             thread: (handle == StreamHandle::PER_THREAD).then(ThreadId::current),
         };
         let stream = registry.known.lock().stream(key, &context);
-        Ok(Sighting { stream, status })
+        Ok(ResolvedStream { stream, status })
     }
 
     pub fn attach(&self, stream: &Arc<Stream>, announces_captures: bool) -> Result<()> {
@@ -161,27 +185,30 @@ impl Streams {
             ));
         }
         let context = stream.context.handle;
-        let mut attachment = stream.attachment();
-        let mut known = self.registry(context.device).known.lock();
-        let (_, count) =
-            known.attached.entry((context.id, stream.handle)).or_insert((stream.clone(), 0));
-        *count += 1;
-        // Only a promise that every attacher makes can be relied on.
-        let others_announce =
-            *count == 1 || matches!(*attachment, Attachment::Attached { announces_captures: true });
-        *attachment =
-            Attachment::Attached { announces_captures: announces_captures && others_announce };
+        let registry = self.registry(context.device);
+        stream.change_attachment(|old| {
+            let mut known = registry.known.lock();
+            let (_, count) =
+                known.attached.entry((context.id, stream.handle)).or_insert((stream.clone(), 0));
+            *count += 1;
+            // Only a promise that every attacher makes can be relied on.
+            let others_announce =
+                *count == 1 || matches!(old, Attachment::Attached { announces_captures: true });
+            registry.count_attached(&known);
+            Some(Attachment::Attached { announces_captures: announces_captures && others_announce })
+        });
         Ok(())
     }
 
     /// Undoes one [`Streams::attach`].
-    pub fn detach(&self, Sighting { stream, status }: &Sighting) -> Result<()> {
+    pub fn detach(&self, ResolvedStream { stream, status }: &ResolvedStream) -> Result<()> {
         let key = (stream.context.handle.id, stream.handle);
         let may_ask = stream.id.is_none()
             && !matches!(stream.handle, StreamHandle::LEGACY | StreamHandle::NONE)
             && *status == CaptureStatus::None;
         let id = if may_ask { self.driver.stream_id(stream.handle)? } else { stream.id };
-        let mut known = self.registry(stream.context.handle.device).known.lock();
+        let registry = self.registry(stream.context.handle.device);
+        let mut known = registry.known.lock();
         match known.attached.get_mut(&key) {
             Some((_, 1)) => drop(known.attached.remove(&key)),
             Some((_, count)) => {
@@ -191,23 +218,23 @@ impl Streams {
             None if stream.handle == StreamHandle::LEGACY => {}
             None => return Err(Error::invalid_argument("the stream is not attached")),
         }
+        registry.count_attached(&known);
         if stream.handle == StreamHandle::LEGACY {
             return Ok(());
         }
         // A capture may have met the same stream without its id. One with another id is dead.
-        let namesakes = known.streams.iter().filter(|(other, _)| {
-            (other.context, other.handle) == key && (other.id.is_none() || other.id == id)
-        });
+        let named = known.streams.entry(key).or_default();
+        let namesakes = named.iter().filter(|(other, _)| other.id.is_none() || other.id == id);
         let namesakes: Vec<Arc<Stream>> =
             namesakes.filter_map(|(_, weak)| weak.upgrade()).collect();
         // With no id, whatever has this handle next must count as another stream.
-        known.streams.retain(|other, _| (other.context, other.handle) != key || other.id.is_some());
+        named.retain(|(other, _)| other.id.is_some());
         drop(known);
         let fence = (*status == CaptureStatus::None)
             .then(|| stream.context.enter().and_then(|_entry| stream.fence()).ok());
         let hold = fence.flatten().unwrap_or_else(|| Hold::until_drained(&stream.context));
         for namesake in namesakes {
-            *namesake.attachment() = Attachment::Detached(hold.clone());
+            namesake.change_attachment(|_| Some(Attachment::Detached(hold.clone())));
         }
         Ok(())
     }
@@ -216,15 +243,18 @@ impl Streams {
     pub fn capture_of(&self, stream: &Stream) -> Result<Arc<Capture>> {
         let _entry = stream.context.enter()?;
         let id = self.driver.capture_id(stream.handle)?;
-        let mut known = self.registry(stream.context.handle.device).known.lock();
-        if let Some(capture) = known.captures.iter().rev().find(|capture| capture.id == id) {
+        let mut captures = self.registry(stream.context.handle.device).captures.lock();
+        if let Some(capture) = captures.by_id.get(&id) {
             return Ok(capture.clone());
         }
         let gone = Arc::new(AtomicBool::new(false));
         self.driver.watch_graph(stream.handle, gone.clone())?;
         let capture = Arc::new(Capture { id, gone });
-        known.captures.retain(|capture| !capture.is_gone());
-        known.captures.push(capture.clone());
+        if captures.by_id.len() >= captures.prune_at {
+            captures.by_id.retain(|_, capture| !capture.is_gone());
+            captures.prune_at = 2 * captures.by_id.len();
+        }
+        captures.by_id.insert(id, capture.clone());
         Ok(capture)
     }
 
@@ -252,9 +282,7 @@ impl Streams {
         }
         let context = Some(&stream.context).filter(|context| context.is_alive())?;
         let fence = if stream.is_reachable() {
-            let entry =
-                context.enter().ok().filter(|_| stream.capture_status() == CaptureStatus::None);
-            entry.and_then(|_entry| stream.fence().ok())
+            stream.while_eager(|| stream.fence().ok()).flatten()
         } else if no_stream == NoStreamFence::Event {
             let record = || Fence::new(context).ok().filter(|fence| fence.record_context().is_ok());
             let fence = self.registry(context.handle.device).between_captures(record).flatten();
@@ -268,15 +296,19 @@ impl Streams {
 
 impl Known {
     fn stream(&mut self, key: StreamKey, context: &Arc<Context>) -> Arc<Stream> {
-        if let Some(stream) = self.streams.get(&key).and_then(Weak::upgrade) {
-            return stream;
-        }
+        let is_in_use = |(_, stream): &(StreamKey, Weak<Stream>)| stream.strong_count() > 0;
         if self.streams.len() >= self.prune_at {
-            self.streams.retain(|_, stream| stream.strong_count() > 0);
+            self.streams.retain(|_, named| named.iter().any(is_in_use));
             self.prune_at = 2 * self.streams.len() + 64;
         }
+        let named = self.streams.entry((key.context, key.handle)).or_default();
+        let mut same = named.iter().rev().filter(|(other, _)| *other == key);
+        if let Some(stream) = same.find_map(|(_, stream)| stream.upgrade()) {
+            return stream;
+        }
         let stream = Arc::new(Stream::new(key, context.clone()));
-        self.streams.insert(key, Arc::downgrade(&stream));
+        named.retain(is_in_use);
+        named.push((key, Arc::downgrade(&stream)));
         stream
     }
 }

@@ -1,13 +1,15 @@
 //! A stream that the caller has named, and what may still be done through its handle.
 
 use std::cell::Cell;
+use std::ops::Deref;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering};
 
 use super::{Context, Fence, Hold};
 use crate::driver::CaptureStatus;
 use crate::error::Result;
-use crate::sync::{Mutex, MutexGuard, thread_local};
+use crate::policy::StreamName;
+use crate::sync::{Mutex, thread_local};
 use crate::units::StreamHandle;
 
 /// Unlike the standard library's, it can be read while a thread is exiting.
@@ -38,6 +40,22 @@ pub enum Attachment {
     Detached(Hold),
 }
 
+impl Attachment {
+    const PLAIN: u8 = 0;
+    const ATTACHED: u8 = 1;
+    const ANNOUNCING: u8 = 2;
+    const DETACHED: u8 = 3;
+
+    fn kind(&self) -> u8 {
+        match self {
+            Attachment::Plain => Attachment::PLAIN,
+            Attachment::Attached { announces_captures: false } => Attachment::ATTACHED,
+            Attachment::Attached { announces_captures: true } => Attachment::ANNOUNCING,
+            Attachment::Detached(_) => Attachment::DETACHED,
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct StreamKey {
     pub context: u64,
@@ -56,6 +74,8 @@ pub struct Stream {
     pub context: Arc<Context>,
     thread: Option<ThreadId>,
     attachment: Mutex<Attachment>,
+    /// A copy of the attachment for routing, since its lock may be held while a fence is recorded.
+    attachment_kind: AtomicU8,
 }
 
 impl Stream {
@@ -71,20 +91,42 @@ impl Stream {
             id: key.id,
             context,
             thread: key.thread,
+            attachment_kind: AtomicU8::new(attachment.kind()),
             attachment: Mutex::new(attachment),
         }
     }
 
+    pub fn name(&self) -> StreamName {
+        (self.handle, self.id)
+    }
+
     /// Holding the guard keeps the stream from being detached, and so from being destroyed.
-    pub fn attachment(&self) -> MutexGuard<'_, Attachment> {
+    pub fn attachment(&self) -> impl Deref<Target = Attachment> {
         self.attachment.lock()
+    }
+
+    /// `change` gives the new attachment, if there is to be one.
+    pub(super) fn change_attachment(&self, change: impl FnOnce(&Attachment) -> Option<Attachment>) {
+        let mut attachment = self.attachment.lock();
+        if let Some(new) = change(&attachment) {
+            self.attachment_kind.store(new.kind(), Ordering::Release);
+            *attachment = new;
+        }
+    }
+
+    /// `None` unless it is attached. It takes no lock.
+    pub fn announces_captures(&self) -> Option<bool> {
+        let kind = self.attachment_kind.load(Ordering::Acquire);
+        matches!(kind, Attachment::ATTACHED | Attachment::ANNOUNCING)
+            .then_some(kind == Attachment::ANNOUNCING)
     }
 
     /// A call has named it for more work, which the hold of an earlier detach does not cover.
     pub fn resume(&self) {
-        let mut attachment = self.attachment();
-        if matches!(*attachment, Attachment::Detached(_)) {
-            *attachment = Attachment::Plain;
+        if self.attachment_kind.load(Ordering::Acquire) == Attachment::DETACHED {
+            self.change_attachment(|old| {
+                matches!(old, Attachment::Detached(_)).then_some(Attachment::Plain)
+            });
         }
     }
 
@@ -101,9 +143,16 @@ impl Stream {
         self.context.driver.capture_status(self.handle).unwrap_or(CaptureStatus::Untouchable)
     }
 
+    /// Runs `action` in the stream's context, unless that is dead or the stream is capturing. The
+    /// stream is alive and reachable.
+    pub fn while_eager<T>(&self, action: impl FnOnce() -> T) -> Option<T> {
+        let _entry = self.context.is_alive().then(|| self.context.enter().ok())??;
+        (self.capture_status() == CaptureStatus::None).then(action)
+    }
+
     /// A hold on the work queued so far. The stream is alive and reachable, and not capturing.
     pub(super) fn fence(&self) -> Result<Hold> {
-        let fence = Fence::new(&self.context)?;
+        let mut fence = Fence::new(&self.context)?;
         fence.record(self.handle)?;
         Ok(Hold::Fence(Arc::new(fence)))
     }

@@ -2,38 +2,66 @@
 //!
 //! Every free takes a [`Stamp`], and a fence covers all stamps up to its own. So a free needs no
 //! event until its memory has to leave the stream.
+//!
+//! A timeline lives under its heap's lock and never calls the driver. A fence is planned under
+//! the lock, recorded outside it, and then added.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
-use super::{Fence, Hold, Readiness, Stream};
-use crate::error::{Error, Result};
+use super::{Fence, Hold, Stream};
+use crate::policy::Readiness;
+use crate::policy::tuning::{FENCES_BETWEEN_POLLS, FENCES_IN_A_POLL, MOST_FENCES};
 use crate::range::Stamp;
-use crate::units::StreamHandle;
 
-/// Beyond this, the oldest fence is dropped and the next one covers its stamps.
-const MOST_MARKS: usize = 256;
-/// Completed fences are collected after this many new ones, at one or two queries in all.
-const POLL_INTERVAL: u32 = 32;
-
-struct Mark {
+/// A fence that will cover every stamp up to its own. Those frees were all called before it was
+/// planned, so their work is queued by the time that it is recorded.
+pub struct PlannedFence {
     through: Stamp,
-    fence: Fence,
-    /// Recorded at a free that others may want to wait for, so never recorded again.
     is_prompt: bool,
+    /// A finished fence to record again.
+    spare: Option<Arc<Fence>>,
+    /// An earlier fence that the stream must wait for first.
+    follows: Option<Arc<Fence>>,
+}
+
+pub struct RecordedFence {
+    through: Stamp,
+    /// Recorded at a free, so it covers no later work.
+    is_prompt: bool,
+    fence: Arc<Fence>,
+}
+
+impl PlannedFence {
+    pub fn stamp(&self) -> Stamp {
+        self.through
+    }
+
+    /// `stream` is reachable, in the current context and not capturing. If this fails the stamps
+    /// stay unfenced, which is safe.
+    pub fn record(self, stream: &Stream) -> Option<RecordedFence> {
+        if let Some(earlier) = self.follows {
+            earlier.make_stream_wait(stream.handle).ok()?;
+        }
+        let mut fence = self.spare.or_else(|| Fence::new(&stream.context).ok().map(Arc::new))?;
+        Arc::get_mut(&mut fence)?.record(stream.handle).ok()?;
+        Some(RecordedFence { through: self.through, is_prompt: self.is_prompt, fence })
+    }
 }
 
 pub struct Timeline {
-    /// The stamp of frees that no fence covers yet.
+    /// The stamp of a free that happens now.
     now: Stamp,
     /// The highest stamp handed out.
     latest: Stamp,
     /// The device has passed this stamp and all before it.
     done: Stamp,
     /// In rising order, all above `done`.
-    marks: VecDeque<Mark>,
+    fences: VecDeque<RecordedFence>,
     /// Covers stamps that could not be fenced through the stream's handle.
     closing: Option<(Stamp, Hold)>,
-    marks_since_poll: u32,
+    spare_fences: Vec<Arc<Fence>>,
+    fences_since_poll: u32,
 }
 
 impl Default for Timeline {
@@ -42,9 +70,10 @@ impl Default for Timeline {
             now: Stamp(1),
             latest: Stamp(0),
             done: Stamp(0),
-            marks: VecDeque::new(),
+            fences: VecDeque::new(),
             closing: None,
-            marks_since_poll: 0,
+            spare_fences: Vec::new(),
+            fences_since_poll: 0,
         }
     }
 }
@@ -57,54 +86,40 @@ impl Timeline {
         self.now
     }
 
-    /// Covers every stamp so far with a fence on `stream`, which is reachable, in the current
-    /// context and not capturing. If that fails they stay unfenced, which is safe.
-    #[inline]
-    pub fn fence(&mut self, stream: &Stream, is_prompt: bool) {
+    fn advance(&mut self) -> Stamp {
         let through = self.now;
-        match self.marks.back_mut() {
-            Some(last) if !last.is_prompt => {
-                if last.fence.record(stream.handle).is_err() {
-                    return;
-                }
-                (last.through, last.is_prompt) = (through, is_prompt);
-            }
-            _ => {
-                if self.add_mark(stream, is_prompt).is_err() {
-                    return;
-                }
-            }
-        }
         self.now = Stamp(through.0 + 1);
+        through
     }
 
-    /// Like [`Timeline::fence`], but it never postpones an earlier fence, which someone may be
-    /// polling.
-    pub fn fence_late(&mut self, stream: &Stream) {
-        if self.has_unfenced() && self.add_mark(stream, false).is_ok() {
-            self.now = Stamp(self.now.0 + 1);
-        }
+    /// `follows_last` is for a stream that may have a dead one's handle, and so its fences.
+    pub fn plan_fence(&mut self, is_prompt: bool, follows_last: bool) -> PlannedFence {
+        let follows = self.last_fence().filter(|_| follows_last).cloned();
+        PlannedFence { through: self.advance(), is_prompt, spare: self.spare_fences.pop(), follows }
     }
 
-    fn add_mark(&mut self, stream: &Stream, is_prompt: bool) -> Result<()> {
-        self.marks_since_poll += 1;
-        if self.marks_since_poll >= POLL_INTERVAL {
-            self.poll();
+    /// Returns whether a poll is due, which keeps the number of events small.
+    pub fn add_fence(&mut self, fence: RecordedFence) -> bool {
+        // A fence that was planned later, and added sooner, covers this one's stamps too.
+        if fence.through > self.fences.back().map_or(self.done, |last| last.through) {
+            if self.fences.len() == MOST_FENCES {
+                // The old ones will finish first, so they are the ones to keep.
+                self.fences.pop_back();
+            }
+            self.fences.push_back(fence);
         }
-        let fence = Fence::new(&stream.context)?;
-        fence.record(stream.handle)?;
-        if self.marks.len() == MOST_MARKS {
-            self.marks.pop_front();
-        }
-        self.marks.push_back(Mark { through: self.now, fence, is_prompt });
-        Ok(())
+        self.fences_since_poll += 1;
+        self.fences_since_poll >= FENCES_BETWEEN_POLLS
+    }
+
+    pub fn last_fence(&self) -> Option<&Arc<Fence>> {
+        self.fences.back().map(|last| &last.fence)
     }
 
     /// Covers every stamp so far with `hold`.
     pub fn close(&mut self, hold: Hold) {
         if self.has_unfenced() {
-            self.closing = Some((self.now, hold));
-            self.now = Stamp(self.now.0 + 1);
+            self.closing = Some((self.advance(), hold));
         }
     }
 
@@ -112,30 +127,32 @@ impl Timeline {
         self.closing.as_ref().map(|(_, hold)| hold)
     }
 
-    /// Asks the driver how far the stream has come.
-    pub fn poll(&mut self) {
-        self.marks_since_poll = 0;
-        if let Some((through, _)) = self.closing.take_if(|(_, hold)| hold.is_done()) {
-            self.done = self.done.max(through);
-        }
-        if let Some(last) = self.marks.back() {
-            let passed = if last.fence.is_done() {
-                Some(last)
-            } else {
-                let earlier = self.marks.range(..self.marks.len() - 1);
-                earlier.take_while(|mark| mark.fence.is_done()).last()
-            };
-            self.done = passed.map_or(self.done, |mark| self.done.max(mark.through));
-        }
-        let passed = self.marks.partition_point(|mark| mark.through <= self.done);
-        self.marks.drain(..passed);
-        self.closing.take_if(|(through, _)| *through <= self.done);
+    /// The oldest fences before the last, for a poll that found the last one unfinished.
+    pub fn oldest_fences(&self) -> Vec<Arc<Fence>> {
+        let count = FENCES_IN_A_POLL.min(self.fences.len().saturating_sub(1));
+        self.fences.range(..count).map(|recorded| recorded.fence.clone()).collect()
     }
 
-    /// Declares all work done: the stream's context is gone.
+    /// Takes in what queries of its fences have found.
+    pub fn catch_up(&mut self) {
+        self.fences_since_poll = 0;
+        let closed = self.closing.take_if(|(_, hold)| hold.is_known_done());
+        let passed = self.fences.iter().rev().find(|recorded| recorded.fence.is_known_done());
+        let stamps = [closed.map(|(through, _)| through), passed.map(|passed| passed.through)];
+        self.done = stamps.into_iter().flatten().fold(self.done, Stamp::max);
+        self.closing.take_if(|(through, _)| *through <= self.done);
+        while let Some(passed) = self.fences.pop_front_if(|oldest| oldest.through <= self.done) {
+            let has_room = self.spare_fences.len() < FENCES_BETWEEN_POLLS as usize;
+            if has_room && Arc::strong_count(&passed.fence) == 1 {
+                self.spare_fences.push(passed.fence);
+            }
+        }
+    }
+
+    /// Declares all work done: the stream's context, or the graph that it captured, is gone.
     pub fn abandon(&mut self) {
-        let (done, now) = (self.now, Stamp(self.now.0 + 1));
-        *self = Timeline { now, done, ..Timeline::default() };
+        let done = self.advance();
+        *self = Timeline { now: self.now, done, ..Timeline::default() };
     }
 
     pub fn latest(&self) -> Stamp {
@@ -143,45 +160,41 @@ impl Timeline {
     }
 
     pub fn has_unfenced(&self) -> bool {
-        self.latest == self.now
+        self.readiness(self.latest) == Readiness::Unfenced
     }
 
-    /// Whether the device had passed every free at the last poll.
+    /// Whether the device had passed `stamp` at the last poll.
+    pub fn has_passed(&self, stamp: Stamp) -> bool {
+        stamp <= self.done
+    }
+
     pub fn is_settled(&self) -> bool {
-        self.latest <= self.done
+        self.has_passed(self.latest)
     }
 
-    fn mark_over(&self, stamp: Stamp) -> Option<&Mark> {
-        self.marks.get(self.marks.partition_point(|mark| mark.through < stamp))
+    fn recorded_over(&self, stamp: Stamp) -> Option<&RecordedFence> {
+        self.fences.get(self.fences.partition_point(|recorded| recorded.through < stamp))
+    }
+
+    fn closing_over(&self, stamp: Stamp) -> Option<&Hold> {
+        self.closing.as_ref().filter(|(through, _)| stamp <= *through).map(|(_, hold)| hold)
     }
 
     /// What another stream would need in order to use a range with `stamp`, as of the last poll.
     pub fn readiness(&self, stamp: Stamp) -> Readiness {
-        if stamp <= self.done {
-            return Readiness::Ready;
-        }
-        match (self.mark_over(stamp), &self.closing) {
-            (Some(mark), _) if mark.is_prompt => Readiness::Prompt,
-            (Some(_), _) => Readiness::Late,
-            (None, Some((through, hold))) if stamp <= *through => {
-                hold.readiness().max(Readiness::Late)
-            }
-            (None, _) => Readiness::Unfenced,
+        match self.recorded_over(stamp) {
+            _ if self.has_passed(stamp) => Readiness::Ready,
+            Some(recorded) if recorded.is_prompt => Readiness::Prompt,
+            Some(_) => Readiness::Late,
+            None => self
+                .closing_over(stamp)
+                .map_or(Readiness::Unfenced, |hold| hold.readiness().max(Readiness::Late)),
         }
     }
 
-    /// Makes `stream`, of the current context, wait until the device has passed `stamp`.
-    pub fn precede(&self, stamp: Stamp, stream: StreamHandle) -> Result<()> {
-        match (self.mark_over(stamp), &self.closing) {
-            _ if stamp <= self.done => Ok(()),
-            (Some(mark), _) => mark.fence.precede(stream),
-            (None, Some((through, hold))) if stamp <= *through => hold.precede(stream),
-            (None, _) => Err(Error::invalid_state("no fence covers that free")),
-        }
-    }
-
-    /// Makes `stream` wait for the last fence, if there is one.
-    pub fn precede_with_last(&self, stream: StreamHandle) -> Result<()> {
-        self.marks.back().map_or(Ok(()), |mark| mark.fence.precede(stream))
+    /// The fence that another stream must wait for, unless `stamp` is passed or has none.
+    pub fn fence_over(&self, stamp: Stamp) -> Option<&Arc<Fence>> {
+        let recorded = self.recorded_over(stamp).map(|recorded| &recorded.fence);
+        recorded.or_else(|| self.closing_over(stamp)?.fence()).filter(|_| !self.has_passed(stamp))
     }
 }

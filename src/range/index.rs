@@ -1,29 +1,27 @@
 //! Blocks by starting address: a hash table chained through the nodes themselves.
 //!
 //! A table indexed by address would cost 16 KiB a page; this costs 8 to 16 bytes a block and one
-//! multiplication.
+//! multiplication. It grows a few buckets at a time (linear hashing), so no call rehashes it all.
 
 use super::node::{NodeId, Nodes, State};
 use crate::units::Address;
 
 const FIRST_BUCKETS: usize = 256;
+const BUCKETS_ADDED: usize = 32;
 /// 2^64 over the golden ratio, which spreads evenly spaced addresses evenly.
 const SPREAD: u64 = 0x9e37_79b9_7f4a_7c15;
 
 pub(super) struct Index {
-    /// A power of two long, and at least twice `len`.
+    /// At least twice `len`, if the host has the memory.
     buckets: Vec<NodeId>,
-    shift: u32,
+    /// One less than the next power of two at or above the number of buckets.
+    mask: usize,
     len: usize,
 }
 
 impl Index {
     pub fn new() -> Index {
-        Index::with_buckets(FIRST_BUCKETS)
-    }
-
-    fn with_buckets(count: usize) -> Index {
-        Index { buckets: vec![NodeId::NIL; count], shift: 64 - count.ilog2(), len: 0 }
+        Index { buckets: vec![NodeId::NIL; FIRST_BUCKETS], mask: FIRST_BUCKETS - 1, len: 0 }
     }
 
     pub fn len(&self) -> usize {
@@ -32,13 +30,15 @@ impl Index {
 
     #[inline(always)]
     fn bucket(&self, start: Address) -> usize {
-        ((start.0 >> 9).wrapping_mul(SPREAD) >> self.shift) as usize
+        let bucket = ((start.0 >> 9).wrapping_mul(SPREAD) >> 32) as usize & self.mask;
+        if bucket < self.buckets.len() { bucket } else { bucket & (self.mask >> 1) }
     }
 
     /// Adds a node that has just become live.
     #[inline(always)]
     pub fn insert(&mut self, nodes: &mut Nodes, id: NodeId) {
         self.link(nodes, id);
+        self.len += 1;
         if self.len * 2 > self.buckets.len() {
             self.grow(nodes);
         }
@@ -49,15 +49,24 @@ impl Index {
         let node = &mut nodes[id];
         let bucket = self.bucket(node.start);
         node.next = std::mem::replace(&mut self.buckets[bucket], id);
-        self.len += 1;
     }
 
+    /// Adds a few buckets, each of which takes about half the nodes of an old one.
     #[cold]
     fn grow(&mut self, nodes: &mut Nodes) {
-        *self = Index::with_buckets(self.buckets.len() * 2);
-        let live = nodes.iter().filter(|(_, node)| matches!(node.state, State::Live | State::Kept));
-        for id in live.map(|(id, _)| id).collect::<Vec<_>>() {
-            self.link(nodes, id);
+        if self.buckets.try_reserve(BUCKETS_ADDED).is_err() {
+            return;
+        }
+        for _ in 0..BUCKETS_ADDED {
+            let new = self.buckets.len();
+            self.buckets.push(NodeId::NIL);
+            self.mask = (new + 1).next_power_of_two() - 1;
+            let mut next = std::mem::take(&mut self.buckets[new & (self.mask >> 1)]);
+            while next != NodeId::NIL {
+                let id = next;
+                next = nodes[id].next;
+                self.link(nodes, id);
+            }
         }
     }
 

@@ -13,8 +13,8 @@ use std::collections::BTreeMap;
 
 use bins::Bins;
 use index::Index;
-use node::Nodes;
 pub use node::{Label, Node, NodeId, Stamp, State};
+use node::{NODES_FOR_A_CHANGE, Nodes};
 use recent::Recent;
 use runs::Run;
 pub use runs::{RunEnd, Side};
@@ -96,6 +96,9 @@ impl Ranges {
     /// call costs. The same goes for [`Ranges::free`].
     #[inline(never)]
     pub fn place_by_fit(&mut self, class: SizeClass, len: u64, label: Label) -> Option<NodeId> {
+        if !self.nodes.has_room() {
+            return None;
+        }
         loop {
             if let Some(hole) = self.good_fit(class, len) {
                 return Some(self.place(hole, len, label));
@@ -104,6 +107,11 @@ impl Ranges {
                 return None;
             }
         }
+    }
+
+    /// Whether the host has the memory to describe another block.
+    pub fn reserve(&mut self) -> bool {
+        self.nodes.reserve(NODES_FOR_A_CHANGE)
     }
 
     /// Ends a block and makes it a hole.

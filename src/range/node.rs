@@ -68,6 +68,9 @@ impl Node {
     }
 }
 
+/// More than any one placement or cut adds.
+pub(super) const NODES_FOR_A_CHANGE: usize = 16;
+
 pub(super) struct Nodes {
     nodes: Vec<Node>,
     unused: NodeId,
@@ -93,6 +96,16 @@ impl Nodes {
         let id = self.unused;
         self.unused = self[id].next;
         id
+    }
+
+    /// Whether `count` more nodes can be had. If not, the host is out of memory.
+    pub fn reserve(&mut self, count: usize) -> bool {
+        self.nodes.try_reserve(count).is_ok()
+    }
+
+    #[inline(always)]
+    pub fn has_room(&mut self) -> bool {
+        self.unused != NodeId::NIL || self.reserve(NODES_FOR_A_CHANGE)
     }
 
     #[cold]

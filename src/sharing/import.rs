@@ -7,9 +7,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use super::ticket::{Endpoint, Ticket};
 use super::wire::{Channel, Offer, garbled};
 use crate::allocator::{Allocator, Target};
-use crate::backing::{Page, map_side_by_side, release_pages};
 use crate::driver::IpcHandle;
 use crate::error::Result;
+use crate::memory::{Page, map_side_by_side, release_pages};
 use crate::order::Context;
 use crate::units::{Address, Span};
 

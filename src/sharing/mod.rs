@@ -21,8 +21,8 @@ pub use self::ticket::Ticket;
 use self::ticket::{Endpoint, random_id};
 use self::wire::{Channel, Offer};
 use crate::allocator::Allocator;
+use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
-use crate::pool::Device;
 use crate::units::{Address, Kind, Span};
 
 /// One process's side of sharing, in both directions.

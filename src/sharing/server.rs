@@ -6,8 +6,8 @@ use std::time::Duration;
 use super::ticket::{Endpoint, Ticket, random_id};
 use super::wire::{Channel, Listener, Offer};
 use crate::allocator::Allocator;
+use crate::device::{Device, Export};
 use crate::error::{Error, ErrorKind, Result};
-use crate::pool::{Device, Export};
 
 /// After a failed accept, as when the process has no descriptor to spare.
 const RETRY_PAUSE: Duration = Duration::from_millis(10);

@@ -1,7 +1,7 @@
 //! Exact peaks without a shared counter.
 //!
-//! Each heap has a ledger with a quota for each gauge, and a device's peak *is* the sum of its
-//! heaps' quotas. While a heap stays within its quota the peak cannot have risen. Beyond it, the
+//! A busy heap has a ledger with a quota for each gauge, and a device's peak *is* the sum of its
+//! ledgers' quotas. While a heap stays within its quota the peak cannot have risen. Beyond it, the
 //! heap borrows unused quota from another; only when none is left does [`Ledger::settle`] raise
 //! the peak. An allocation counts as happening at some instant before its call returns, so the
 //! figures are those of a serial history.
@@ -35,6 +35,12 @@ pub struct Totals {
     pub(super) current: [[u64; GAUGES]; SHARES],
     pub(super) peak: [[u64; GAUGES]; SHARES],
     pub(super) added: [[u64; GAUGES]; SHARES],
+}
+
+impl Totals {
+    pub fn current(&self, gauge: Gauge) -> u64 {
+        self.current[Share::All as usize][gauge as usize]
+    }
 }
 
 impl Ledger {
@@ -79,18 +85,26 @@ impl Ledger {
         signs
     }
 
-    pub fn current(&self, gauge: Gauge) -> u64 {
-        (self.quota[0][gauge as usize] - self.room[0][gauge as usize]) as u64
-    }
-
-    pub fn active_bytes(&self, class: SizeClass) -> u64 {
-        let (share, gauge) = (Share::from(class) as usize, Gauge::ActiveBytes as usize);
-        (self.quota[share][gauge] - self.room[share][gauge]) as u64
+    /// Takes over everything that `other` has counted.
+    pub fn absorb(&mut self, other: Ledger) {
+        for (share, gauge) in cells() {
+            self.room[share][gauge] += other.room[share][gauge];
+            self.quota[share][gauge] += other.quota[share][gauge];
+        }
+        for (total, added) in
+            self.added.as_flattened_mut().iter_mut().zip(other.added.as_flattened())
+        {
+            *total = total.wrapping_add(*added);
+        }
     }
 
     /// How many blocks it has ever counted.
     pub fn allocations(&self) -> u64 {
         self.added[0][0] + self.added[1][0]
+    }
+
+    pub fn is_overdrawn(&self) -> bool {
+        self.room.as_flattened().iter().fold(0, |signs, room| signs | room) < 0
     }
 
     fn grant(&mut self, (share, gauge): (usize, usize), amount: i64) {
@@ -124,7 +138,7 @@ impl Ledger {
     /// Clears every overdraft among all of a device's ledgers, raising peaks where it must.
     pub fn settle(ledgers: &mut [&mut Ledger]) {
         for debtor in 0..ledgers.len() {
-            if ledgers[debtor].room.as_flattened().iter().all(|&room| room >= 0) {
+            if !ledgers[debtor].is_overdrawn() {
                 continue;
             }
             let (before, rest) = ledgers.split_at_mut(debtor);
@@ -151,8 +165,11 @@ impl Ledger {
             let added = &mut totals.added[share][gauge];
             *added = added.wrapping_add([blocks, requested, bytes, blocks, bytes][gauge]);
             let quota = self.quota[share][gauge];
-            totals.peak[share][gauge] += quota as u64;
-            totals.current[share][gauge] += (quota - self.room[share][gauge]) as u64;
+            // A ledger that has freed what another counted is below zero, but the sum never is.
+            let (peak, current) =
+                (&mut totals.peak[share][gauge], &mut totals.current[share][gauge]);
+            *peak = peak.wrapping_add_signed(quota);
+            *current = current.wrapping_add_signed(quota - self.room[share][gauge]);
         }
     }
 }

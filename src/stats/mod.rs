@@ -1,12 +1,14 @@
 //! Statistics: what is counted, and the names by which it is read.
 
+mod account;
 mod book;
 mod ledger;
 
 use std::ops::{Index, IndexMut};
 
+pub use account::{Account, HasMembers, Member};
 pub use book::Book;
-pub use ledger::{Ledger, Totals};
+pub use ledger::Totals;
 
 use crate::units::SizeClass;
 
@@ -44,7 +46,7 @@ macro_rules! named {
 }
 
 named! {
-    /// A quantity that rises and falls. The first five are a [`Ledger`]'s.
+    /// A quantity that rises and falls. The first five are a ledger's.
     Gauge {
         Allocation = "allocation",
         RequestedBytes = "requested_bytes",

@@ -1,8 +1,8 @@
 //! Guard zones and poison: their contents on the host, and their order on the simulator.
 
 use vralloc::allocator::{Placement, Target};
+use vralloc::device::{Block, FreeOrder};
 use vralloc::error::ErrorKind;
-use vralloc::pool::{Block, FreeOrder};
 use vralloc::stats::{Counter, Gauge};
 use vralloc::units::{Address, MIB, StreamHandle};
 

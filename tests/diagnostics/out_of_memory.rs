@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use vralloc::allocator::Target;
+use vralloc::device::Block;
 use vralloc::diagnostics::{Cause, Shortage};
 use vralloc::driver::sim::Sim;
 use vralloc::error::Result;
-use vralloc::pool::Block;
 use vralloc::units::{KIB, MIB};
 
 use crate::rig::{GPU_BYTES, LEGACY, Rig, assert_has};

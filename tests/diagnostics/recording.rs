@@ -6,7 +6,7 @@ use std::io::BufReader;
 use std::path::{Path, PathBuf};
 
 use tempfile::TempDir;
-use vralloc::pool::FreeOrder;
+use vralloc::device::FreeOrder;
 use vralloc::trace::{Call, Reader, Record};
 use vralloc::units::{MIB, StreamHandle};
 

@@ -4,10 +4,10 @@ use std::ffi::CString;
 use std::sync::Arc;
 
 use vralloc::allocator::{Allocator, Placement, Target};
+use vralloc::device::{Block, Device, FreeOrder, PoolChoice, PoolId};
 use vralloc::driver::sim::Sim;
 use vralloc::error::Result;
 use vralloc::options::{Options, Origin};
-use vralloc::pool::{Block, Device, FreeOrder, PoolChoice, PoolId};
 use vralloc::units::{MIB, StreamHandle};
 
 pub const GPU_BYTES: u64 = 1024 * MIB;

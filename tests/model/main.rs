@@ -4,6 +4,7 @@
 
 mod checker;
 mod steps;
+mod threads;
 mod world;
 
 use std::sync::Barrier;

@@ -1,12 +1,12 @@
 //! The things that a random program does. Each does nothing where the rules would forbid it.
 
 use vralloc::allocator::{Placement, Target};
+use vralloc::device::{FreeOrder, PoolChoice};
 use vralloc::options::Limit;
-use vralloc::pool::{FreeOrder, PoolChoice};
-use vralloc::units::{MIB, StreamHandle};
+use vralloc::units::{MIB, Span, StreamHandle};
 
 use super::world::{
-    Block, DEVICE_BYTES, DEVICES, Graph, Pool, Program, STRATEGIES, Stream, new_id,
+    Block, DEVICE_BYTES, DEVICES, Graph, Pool, Program, STRATEGIES, Stream, claim_of, new_id,
 };
 
 const MOST_BLOCKS: usize = 48;
@@ -15,6 +15,11 @@ const MOST_STREAMS: usize = 18;
 impl Program<'_> {
     pub fn step(&mut self) {
         self.step_among(250, &[9, 14, 20, 21, 23, 24, 25, 27]);
+    }
+
+    /// Few such blocks fill a budget.
+    pub fn step_with_large_blocks(&mut self) {
+        self.step_among(250, &[20, 27, 28, 28]);
     }
 
     /// As in real programs, most steps are about small blocks. One in 16 can be anything.
@@ -43,9 +48,9 @@ impl Program<'_> {
             227..234 => self.toggle_capture(),
             234..239 => self.replay_or_destroy_graph(),
             239..242 => self.add_or_release_pool(),
-            242..245 => self.trim(),
+            242..245 if self.may_trim => self.trim(),
             245..247 => self.toggle_anchor(),
-            247 => self.set_limit(),
+            247 if self.budget.is_none() => self.set_limit(),
             248 => self.sleep_and_wake(),
             _ => self.choices.one_in(8).then(|| self.reset()).flatten(),
         };
@@ -64,15 +69,14 @@ impl Program<'_> {
         }
         self.graphs.iter().for_each(|graph| self.sim.destroy_graph(graph.id));
         self.pools.iter().for_each(|pool| self.gpu(pool.device).release_pool(pool.id).unwrap());
-        self.anchors
-            .iter()
-            .for_each(|&(device, span)| self.gpu(device).remove_anchor(span).unwrap());
+        self.anchors.iter().for_each(|&(device, span)| self.remove_anchor(device, span));
     }
 
     fn allocate(&mut self, size_bits: &[u32]) -> Option<()> {
         let stream = self.pick_stream(|_| true)?;
         let bits = *self.choices.pick(size_bits)?;
         let bytes = 1 + self.choices.below(1 << bits);
+        self.budget.is_none_or(|budget| self.claim() + claim_of(bytes) <= budget).then_some(())?;
         let alignment = if self.choices.one_in(12) { 1 << self.choices.below(22) } else { 0 };
         let target =
             if self.choices.one_in(12) { Target::Pinned } else { Target::gpu(stream.device) };
@@ -84,7 +88,15 @@ impl Program<'_> {
         let placement =
             Placement::new(pool.map(|pool| PoolChoice::exactly(pool.id)), alignment).unwrap();
         let device = self.allocator.device(target).unwrap();
-        let span = self.allow(self.allocator.allocate_with(device, bytes, handle, placement))?;
+        let allocate = || self.allocator.allocate_with(device, bytes, handle, placement);
+        let Some(span) = self.allow(allocate()) else {
+            if self.is_alone && !self.expects_failures {
+                self.sim.finish_all();
+                device.trim(None, 0).unwrap();
+                assert!(allocate().is_err(), "{bytes} bytes were refused, though they fit");
+            }
+            return None;
+        };
 
         self.log(format_args!("allocate {span:x?} on {handle:x?} of {stream:x?} in {pool:?}"));
         assert!(span.len >= bytes && span.start.0.is_multiple_of(alignment.max(256)));
@@ -287,6 +299,9 @@ impl Program<'_> {
         let (device, is_for_graphs) = (u32::from(self.choices.one_in(5)), self.choices.one_in(3));
         let (strategy, limit) =
             (self.choices.pick(STRATEGIES)?, self.choices.pick(["none", "160MiB"])?);
+        // A claim does not cover these: a block keeps a whole segment, and a graph's pool all it had.
+        let is_unbounded = is_for_graphs || strategy == "segments" || limit != "none";
+        (self.budget.is_none() || !is_unbounded).then_some(())?;
         let options = format!("strategy:{strategy},limit:{limit},bin_cache:32MiB");
         let id = self.allow(self.gpu(device).create_pool(&options, is_for_graphs))?;
         self.pools.push(Pool { id, device, is_for_graphs });
@@ -304,9 +319,15 @@ impl Program<'_> {
         self.allow(self.allocator.set_limit(self.gpu(0), limit))
     }
 
+    fn remove_anchor(&self, device: u32, span: Span) {
+        let (_, heap) = self.allocator.owner(span.start).unwrap();
+        self.gpu(device).remove_anchor(heap, span).unwrap();
+    }
+
     fn toggle_anchor(&mut self) -> Option<()> {
         if let Some((device, span)) = self.anchors.pop() {
-            return self.allow(self.gpu(device).remove_anchor(span));
+            self.remove_anchor(device, span);
+            return Some(());
         }
         let block = self.pick_block().filter(|block| block.target != Target::Pinned)?;
         let (device, heap) = self.allocator.owner(block.span.start).unwrap();

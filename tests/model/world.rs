@@ -6,10 +6,10 @@ use std::sync::{Arc, LazyLock};
 
 use fastrand::Rng;
 use vralloc::allocator::{Allocator, Target};
+use vralloc::device::{Device, PoolId};
 use vralloc::driver::sim::{GraphId, Sim};
 use vralloc::error::{ErrorKind, Result};
 use vralloc::options::{Options, Origin};
-use vralloc::pool::{Device, PoolId};
 use vralloc::stats::Gauge;
 use vralloc::units::{Address, MIB, Span, StreamHandle};
 
@@ -24,7 +24,11 @@ pub struct Machine {
 
 impl Machine {
     pub fn new(options: &str) -> Machine {
-        let sim = Arc::new(Sim::new(DEVICES, DEVICE_BYTES));
+        Machine::of_size(DEVICE_BYTES, options)
+    }
+
+    pub fn of_size(device_bytes: u64, options: &str) -> Machine {
+        let sim = Arc::new(Sim::new(DEVICES, device_bytes));
         let options = Options::default().with(options, Origin::Program).unwrap();
         Machine { allocator: Allocator::with_gpu(sim.clone(), options), sim }
     }
@@ -125,11 +129,19 @@ pub struct Program<'a> {
     /// No other program runs on the machine, so it can check totals and use the whole device.
     pub is_alone: bool,
     pub expects_failures: bool,
+    /// It keeps its [`Program::claim`] within this, so none of its allocations may fail.
+    pub budget: Option<u64>,
+    pub may_trim: bool,
     pub streams: BTreeMap<u64, Stream>,
     pub blocks: BTreeMap<Address, Block>,
     pub pools: Vec<Pool>,
     pub graphs: Vec<Graph>,
     pub anchors: Vec<(u32, Span)>,
+}
+
+/// A block keeps the pages at both its ends in place too.
+pub fn claim_of(len: u64) -> u64 {
+    len + if len <= MIB { 4 * MIB } else { 32 * MIB }
 }
 
 pub fn new_id() -> u64 {
@@ -145,6 +157,8 @@ impl<'a> Program<'a> {
             choices,
             is_alone,
             expects_failures: false,
+            budget: None,
+            may_trim: true,
             streams: BTreeMap::new(),
             blocks: BTreeMap::new(),
             pools: Vec::new(),
@@ -194,12 +208,21 @@ impl<'a> Program<'a> {
         self.blocks.values().nth(index as usize).cloned()
     }
 
-    /// Memory may always run out; the driver may fail only when it has been told to.
+    /// The most memory that its blocks, graphs and anchors can keep from others.
+    pub fn claim(&self) -> u64 {
+        let blocks = self.blocks.values().map(|block| block.span);
+        let captured = self.graphs.iter().flat_map(|graph| &graph.spans).map(|&(span, _)| span);
+        let anchored = self.anchors.iter().map(|&(_, span)| span);
+        blocks.chain(captured).chain(anchored).map(|span| claim_of(span.len)).sum()
+    }
+
+    /// Memory may run out unless it has a budget; the driver may fail only when it has been told to.
     pub fn allow<T>(&self, outcome: Result<T>) -> Option<T> {
         let check = |error: &vralloc::error::Error| {
             let is_injected =
                 self.expects_failures && error.to_string().contains("as it was told to");
-            assert!(is_injected || error.kind() == ErrorKind::OutOfMemory, "{error}");
+            let may_be_full = self.budget.is_none() && error.kind() == ErrorKind::OutOfMemory;
+            assert!(is_injected || may_be_full, "{error}");
         };
         outcome.inspect_err(check).ok()
     }

@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 use vralloc::allocator::{self, Allocator};
+use vralloc::device::{Device, FreeOrder};
 use vralloc::diagnostics::snapshot_format;
 use vralloc::driver::sim::Sim;
 use vralloc::driver::{Driver, Entered};
 use vralloc::options::Strategy;
-use vralloc::pool::{Device, FreeOrder};
 use vralloc::stats::Gauge;
 use vralloc::units::{Address, StreamHandle};
 

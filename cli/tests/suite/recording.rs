@@ -3,9 +3,9 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use vralloc::allocator::{Allocator, Target};
+use vralloc::device::FreeOrder;
 use vralloc::driver::sim::Sim;
 use vralloc::options::Options;
-use vralloc::pool::FreeOrder;
 use vralloc::stats::Gauge;
 use vralloc::trace::{CHUNK_WORDS, Call, ChunkWriter, Header};
 use vralloc::units::{Address, DeviceId, Kind, MIB, StreamHandle};

@@ -16,13 +16,15 @@ const BOUNDS: &[(&str, f64, u64)] = &[
     ("moe_train", 98.1, 165),
     ("resnet_multiscale", 99.0, 30),
     ("extra/analytics", 98.1, 1290),
-    ("extra/multistream", 94.0, 1280),
-    ("extra/serving", 91.3, 1290),
+    ("extra/multistream", 96.3, 1650),
+    ("extra/serving", 92.0, 1550),
 ];
 
 fn replay(name: &str, flags: &[&str]) -> Value {
     let trace = repository(&format!("bench/traces/{name}.csv.xz"));
-    let ran = vralloc(&[&["replay", "--device", "sim", "--json", &trace], flags].concat());
+    let ran = vralloc(
+        &[&["replay", "--device", "sim", "--json", "--no-smallest-limit", &trace], flags].concat(),
+    );
     assert_eq!(ran.status, 0, "{name}: {}", ran.err);
     serde_json::from_str(&ran.out).unwrap()
 }

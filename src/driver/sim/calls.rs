@@ -11,7 +11,7 @@ use crate::driver::{
     Properties,
 };
 use crate::error::Result;
-use crate::sync::MutexGuard;
+use crate::sync::{MutexGuard, SpinLockUse};
 use crate::units::{Address, Kind, Span, StreamHandle};
 
 /// The block that the allocator's own reads and writes belong to.
@@ -19,9 +19,21 @@ const NO_BLOCK: u64 = u64::MAX;
 
 impl Sim {
     fn call(&self, name: &'static str) -> Result<MutexGuard<'_, State>> {
-        let mut state = self.state.lock();
+        let mut state = self.infallible_call(name);
         state.count(name)?;
         Ok(state)
+    }
+
+    fn infallible_call(&self, name: &'static str) -> MutexGuard<'_, State> {
+        let is_under_spin_lock = SpinLockUse::current().held > 0;
+        if let Some(observe) = self.observer.get() {
+            observe(name);
+        }
+        let mut state = self.state.lock();
+        if is_under_spin_lock {
+            state.violation(format!("{name} was called under a spin lock"));
+        }
+        state
     }
 
     /// A call that could ruin other threads' captures if it were made outside `enter`.
@@ -85,15 +97,15 @@ impl Driver for Sim {
     }
 
     fn current_device(&self) -> Result<u32> {
-        Ok(self.state.lock().thread().device)
+        Ok(self.infallible_call("current_device").thread().device)
     }
 
     fn current_context_id(&self) -> u64 {
-        self.state.lock().current_context().id
+        self.infallible_call("current_context_id").current_context().id
     }
 
     fn is_alive(&self, context: ContextHandle) -> bool {
-        self.state.lock().context(context.device) == context
+        self.infallible_call("is_alive").context(context.device) == context
     }
 
     fn capture_status(&self, stream: StreamHandle) -> Result<CaptureStatus> {
@@ -191,7 +203,7 @@ impl Driver for Sim {
     }
 
     fn pause(&self, _time: std::time::Duration) {
-        let mut state = self.state.lock();
+        let mut state = self.infallible_call("pause");
         state.work.advance_unheld();
         state.catch_up();
     }

@@ -1,7 +1,7 @@
 //! A GPU of addresses only, for tests and for replay without one.
 //!
 //! Work finishes when it is told to, or when the host waits for it. Early reuse, early unmapping,
-//! ruined captures and uses of destroyed streams are noted as violations.
+//! ruined captures, uses of destroyed streams and calls under a spin lock are noted as violations.
 
 mod calls;
 mod memory;
@@ -9,6 +9,7 @@ mod state;
 mod work;
 
 use std::collections::BTreeMap;
+use std::sync::OnceLock;
 
 use state::{Graph, State, Stream};
 use work::Clock;
@@ -21,14 +22,18 @@ pub struct Sim {
     devices: u32,
     device_bytes: u64,
     state: Mutex<State>,
+    observer: OnceLock<Box<Observer>>,
 }
+
+type Observer = dyn Fn(&'static str) + Send + Sync;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct GraphId(u64);
 
 impl Sim {
     pub fn new(devices: u32, device_bytes: u64) -> Sim {
-        Sim { devices, device_bytes, state: Mutex::new(State::new(devices, device_bytes)) }
+        let state = Mutex::new(State::new(devices, device_bytes));
+        Sim { devices, device_bytes, state, observer: OnceLock::new() }
     }
 
     /// A failure here is a violation, which [`Sim::violations`] will tell.
@@ -185,6 +190,12 @@ impl Sim {
     /// Makes `record` or `wait_on_device` order nothing, to show that the checks can fail.
     pub fn sabotage(&self, call: &'static str) {
         self.state.lock().sabotaged = Some(call);
+    }
+
+    /// Runs `observe` at the start of every driver call, so that a test can stall one. The first
+    /// observer stays for good.
+    pub fn observe_calls(&self, observe: impl Fn(&'static str) + Send + Sync + 'static) {
+        self.observer.get_or_init(|| Box::new(observe));
     }
 
     pub fn violations(&self) -> Vec<String> {

@@ -1,0 +1,186 @@
+//! Where a device's memory is: by use, by tag, and heap by heap. It calls no driver.
+
+use super::describe::{RangeInfo, RangeState, ranges_of};
+use super::parts::{Parts, Request};
+use crate::heap::{Heap, Order};
+use crate::options::Strategy;
+use crate::policy::Readiness;
+use crate::pools::{HeapGuard, PoolId};
+use crate::units::{GRANULE, SizeClass, Span, StreamHandle};
+
+/// The bytes that kept a request from being served. The last five add up to `reserved`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Census {
+    /// The private pool that the figures cover, if its limit is the nearer one.
+    pub pool: Option<PoolId>,
+    pub limit: u64,
+    pub reserved: u64,
+    pub live: u64,
+    /// Freed, but queued work may still use it.
+    pub pending: u64,
+    /// Unused, and kept in place for graphs.
+    pub in_graphs: u64,
+    /// Unused, in pools other than the request's.
+    pub in_pools: u64,
+    /// Unused, but it shares a page or a segment with a live block or an anchor.
+    pub fragmented: u64,
+}
+
+/// The live blocks that have one tag.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Holder {
+    pub tag: u32,
+    pub blocks: u64,
+    pub bytes: u64,
+    pub largest: u64,
+}
+
+pub struct HeapMap {
+    /// `None` for the default pool.
+    pub pool: Option<PoolId>,
+    pub strategy: Strategy,
+    /// `None` once no stream owns it.
+    pub stream: Option<StreamHandle>,
+    pub is_for_graphs: bool,
+    pub pages: Vec<Span>,
+    pub ranges: Vec<RangeInfo>,
+}
+
+pub struct DeviceMap {
+    pub reserved: u64,
+    pub limit: u64,
+    pub heaps: Vec<HeapMap>,
+    pub holders: Vec<Holder>,
+}
+
+/// Holders by tag number. Tags are numbered densely, so a million blocks need no hashing.
+#[derive(Default)]
+struct Tally(Vec<Holder>);
+
+impl Tally {
+    fn add(&mut self, tag: u32, bytes: u64) {
+        if self.0.len() <= tag as usize {
+            self.0.resize(tag as usize + 1, Holder::default());
+        }
+        let holder = &mut self.0[tag as usize];
+        holder.tag = tag;
+        holder.blocks += 1;
+        holder.bytes += bytes;
+        holder.largest = holder.largest.max(bytes);
+    }
+
+    fn add_heap(&mut self, heap: &Heap) {
+        heap.ranges().blocks().for_each(|block| self.add(block.label.tag, block.len));
+    }
+
+    fn largest_first(mut self) -> Vec<Holder> {
+        self.0.retain(|holder| holder.blocks > 0);
+        self.0.sort_by_key(|holder| std::cmp::Reverse(holder.bytes));
+        self.0
+    }
+}
+
+/// Largest first. Linear in the number of blocks.
+pub fn holders(parts: &Parts) -> Vec<Holder> {
+    let mut tally = Tally::default();
+    parts.pools.heaps().each().for_each(|heap| tally.add_heap(&heap));
+    tally.largest_first()
+}
+
+/// What stands in the way of `request`, as of the last poll. Sleeping pools hold nothing.
+pub fn census(parts: &Parts, request: &Request) -> (Census, Vec<Holder>) {
+    let _turn = parts.turns.alone();
+    let device = parts.memory.budget();
+    let mut census =
+        Census { limit: device.limit(), reserved: device.reserved(), ..Census::default() };
+    let Ok(own) = parts.pools.choose(request.pool, request.stream) else {
+        return (census, Vec::new());
+    };
+    let (budget, bytes) = (own.budget(), request.block.bytes);
+    if budget.room() / GRANULE < bytes.div_ceil(GRANULE)
+        && budget.limit() != u64::MAX
+        && budget.room() <= device.room()
+    {
+        (census.pool, census.limit, census.reserved) =
+            (Some(own.id()), budget.limit(), budget.reserved());
+    }
+    let mut tally = Tally::default();
+    for id in parts.pools.all().iter().map(|pool| pool.id()) {
+        if parts.pools.with_sleep_state(id, |is_asleep| is_asleep)
+            || census.pool.is_some_and(|only| only != id)
+        {
+            continue;
+        }
+        for heap in
+            parts.pools.heaps_of(id).into_iter().map(|index| parts.pools.heaps().open(index))
+        {
+            count_in(&heap, &mut census, id == own.id(), bytes);
+            tally.add_heap(&heap);
+        }
+    }
+    let Census { live, pending, in_graphs, in_pools, fragmented, .. } = census;
+    // What no heap has is on its way back to the driver.
+    let counted = live + pending + in_graphs + in_pools + fragmented;
+    census.pending += census.reserved.saturating_sub(counted);
+    census.reserved = census.reserved.max(counted);
+    (census, tally.largest_first())
+}
+
+/// A copy of every heap. No page changes heaps meanwhile, but other streams go on allocating.
+pub fn map(parts: &Parts) -> DeviceMap {
+    let _turn = parts.turns.alone();
+    let in_use = parts.pools.heaps().each().filter(|heap| !heap.extents().is_empty());
+    let heaps: Vec<HeapMap> = in_use.map(|heap| map_heap(parts, &heap)).collect();
+    let mut tally = Tally::default();
+    let ranges = heaps.iter().flat_map(|heap| &heap.ranges);
+    for block in ranges.filter(|range| range.state == RangeState::Live) {
+        tally.add(block.tag, block.span.len);
+    }
+    let budget = parts.memory.budget();
+    DeviceMap {
+        reserved: budget.reserved(),
+        limit: budget.limit(),
+        heaps,
+        holders: tally.largest_first(),
+    }
+}
+
+fn map_heap(parts: &Parts, heap: &HeapGuard<'_>) -> HeapMap {
+    let awake = heap.extents().iter().filter(|extent| !extent.is_asleep());
+    HeapMap {
+        pool: heap.pool().private_id(),
+        strategy: heap.strategy().name(),
+        stream: (heap.order() != Order::Orphan).then_some(heap.stream().handle),
+        is_for_graphs: heap.order() == Order::Graph,
+        pages: awake.map(|extent| extent.span).collect(),
+        ranges: ranges_of(parts, heap),
+    }
+}
+
+fn count_in(heap: &Heap, census: &mut Census, is_own_pool: bool, wanted: u64) {
+    let live = heap.counts().live_bytes();
+    let unused = heap.extents().bytes().saturating_sub(live);
+    census.live += live;
+    if heap.order() == Order::Graph {
+        census.in_graphs += unused;
+        return;
+    }
+    let (held, parked) = (heap.pending().total_bytes(), heap.pending().bytes(Readiness::Parked));
+    let unfinished = unfinished_holes(heap, wanted);
+    census.in_graphs += parked;
+    census.pending += held - parked + unfinished;
+    let rest = if is_own_pool { &mut census.fragmented } else { &mut census.in_pools };
+    *rest += unused.saturating_sub(held + unfinished);
+}
+
+/// The bytes of holes that would help a request of `wanted` once the stream has passed them.
+fn unfinished_holes(heap: &Heap, wanted: u64) -> u64 {
+    let shortest = if heap.strategy().has_pages() { wanted.min(GRANULE) } else { 0 };
+    let holes = SizeClass::BOTH.into_iter().flat_map(|class| heap.ranges().holes(class, shortest));
+    let unfinished = holes
+        .map(|hole| &heap.ranges()[hole])
+        .filter(|hole| !heap.timeline().has_passed(hole.stamp));
+    let useful =
+        |hole: Span| if hole.len >= wanted { Some(hole) } else { heap.extents().whole_part(hole) };
+    unfinished.filter_map(|hole| useful(hole.span())).map(|part| part.len).sum()
+}

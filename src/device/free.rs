@@ -1,0 +1,285 @@
+//! Freeing a block: deciding what must finish before its range is used again.
+//!
+//! A free fails, leaving its block live, only if the driver cannot say whether a graph is being
+//! captured. Work that cannot be fenced now is left to a later fence or drain.
+
+use std::sync::Arc;
+
+use super::describe::{RangeInfo, describe_block, find_block};
+use super::fencing::{self, Poll};
+use super::parts::Parts;
+use super::trim;
+use crate::driver::CaptureStatus;
+use crate::error::{Result, unless_exiting};
+use crate::heap::{FreeOrder, Order, StreamCheck};
+use crate::order::{Attachment, Capture, Hold, Stream};
+use crate::pools::{HeapGuard, HeapId, Slot};
+use crate::range::NodeId;
+use crate::sync::SpinGuard;
+use crate::units::{Address, StreamHandle};
+
+/// Frees the block at `address` in heap `index`.
+#[inline(always)]
+pub fn free(parts: &Parts, index: usize, address: Address, order: FreeOrder) -> Result<()> {
+    if free_in_order(parts, index, address, order) {
+        return Ok(());
+    }
+    carefully(parts, index, address, order, None)
+}
+
+/// The cached path, for a block that only its heap's own stream has used. False if it is not one.
+#[inline(always)]
+fn free_in_order(parts: &Parts, index: usize, address: Address, order: FreeOrder) -> bool {
+    let mut heap = parts.pools.heaps().lock(index);
+    let Some(block) = heap.usual_block(address) else { return false };
+    let is_announced = || parts.registry.has_announced_capture();
+    let Some(check) = heap.order().check_for_free(heap.stream(), order, is_announced) else {
+        return false;
+    };
+    if needs_fence(parts, &heap, block) {
+        return free_with_fence(parts, heap, block, check);
+    }
+    if !matches!(check, StreamCheck::None) {
+        let (handle, generation) = (heap.stream().handle, heap.generation());
+        heap.begin_visit();
+        drop(heap);
+        let has_passed = check.passes(&*parts.driver, handle);
+        heap = parts.pools.heaps().lock(index);
+        heap.end_visit();
+        if !has_passed || heap.generation() != generation || !heap.is_still_usual(block, address) {
+            return false;
+        }
+    }
+    heap.note_change();
+    heap.free_usual(block, None);
+    true
+}
+
+#[inline(always)]
+fn needs_fence(parts: &Parts, heap: &Slot, block: NodeId) -> bool {
+    heap.needs_fence(block, || {
+        heap.pool().family().has_several_serving() || parts.registry.attached_count() > 1
+    })
+}
+
+/// The block stays live until its fence is recorded, so nobody is offered it too early.
+#[inline(never)]
+fn free_with_fence(
+    parts: &Parts,
+    mut heap: SpinGuard<'_, Slot>,
+    block: NodeId,
+    check: StreamCheck,
+) -> bool {
+    let (index, generation, address) =
+        (heap.index(), heap.generation(), heap.ranges()[block].start);
+    let (stream, planned) = (heap.stream().clone(), heap.plan_prompt_fence());
+    let stamp = planned.stamp();
+    heap.begin_visit();
+    drop(heap);
+    // The default streams are the current context's, and the legacy one may not be used beside
+    // every capture.
+    let is_default = matches!(stream.handle, StreamHandle::LEGACY | StreamHandle::PER_THREAD);
+    let is_in_order = parts.driver.current_context_id() == stream.context.handle.id
+        && check.passes(&*parts.driver, stream.handle)
+        && !(is_default
+            && matches!(check, StreamCheck::None | StreamCheck::SameContext(_))
+            && !parts.driver.is_eager(stream.handle));
+    let recorded = is_in_order.then(|| planned.record(&stream)).flatten();
+
+    let mut heap = parts.pools.heaps().lock(index);
+    heap.end_visit();
+    if !is_in_order || heap.generation() != generation || !heap.is_still_usual(block, address) {
+        heap.ask_for_fence();
+        return false;
+    }
+    let is_poll_due = recorded.is_some_and(|fence| heap.timeline_mut().add_fence(fence));
+    heap.note_change();
+    heap.free_usual(block, Some(stamp));
+    drop(heap);
+    if is_poll_due {
+        fencing::poll_timeline(parts, index);
+    }
+    true
+}
+
+/// A stream that has used a block, and the capture that it is in.
+type User = (Arc<Stream>, Option<Arc<Capture>>);
+
+/// Frees any block in any way. `announce` runs, under no lock, after the block has ended and
+/// before its address can be handed out again.
+#[inline(never)]
+pub fn carefully(
+    parts: &Parts,
+    index: usize,
+    address: Address,
+    order: FreeOrder,
+    announce: Option<&dyn Fn(&RangeInfo)>,
+) -> Result<()> {
+    let (users, mut holds) = users_of(parts, index, address, order)?;
+    let (mut heap, node) = find_block(parts, index, address)?;
+    let info = announce.map(|_| describe_block(parts, &heap, node));
+    holds.extend(heap.end_block(node).holds);
+    let ended = Ended { heap: heap.id(), node, address };
+    let (own_stream, pool) = (heap.stream().clone(), heap.pool().clone());
+    drop(heap);
+    if let (Some(announce), Some(info)) = (announce, info) {
+        announce(&info);
+    }
+    for (stream, capture) in users {
+        if follow_graphs(parts, ended, &stream, capture.as_ref()) {
+            continue;
+        }
+        holds.extend(capture.map(Hold::Graph));
+        if !(Arc::ptr_eq(&stream, &own_stream) && follow_stream(parts, ended, &stream)) {
+            holds.extend(parts.streams.hold_work(&stream, pool.options().no_stream_fence));
+        }
+    }
+    let Some(mut heap) = ended.reopen(parts) else { return Ok(()) };
+    let is_poll_due = heap.release_ended(node, holds);
+    let is_overfull = trim::cache_excess(&heap) > 0;
+    let was_last_of_released = pool.is_released() && heap.counts().live_bytes() == 0;
+    drop(heap);
+    if is_poll_due {
+        fencing::poll_pending(parts, index, Poll::Thorough);
+    }
+    // The free has succeeded. What the driver refuses is offered again later.
+    if is_overfull {
+        let _ = trim::cache(parts, index, address);
+    } else if was_last_of_released && pool.strategy().has_pages() {
+        let _ = trim::released_pool(parts, &pool);
+    }
+    Ok(())
+}
+
+/// The streams whose work comes before the free, and drains for those that may be gone.
+fn users_of(
+    parts: &Parts,
+    index: usize,
+    address: Address,
+    order: FreeOrder,
+) -> Result<(Vec<User>, Vec<Hold>)> {
+    let named = match order {
+        FreeOrder::On(handle) => {
+            unless_exiting(parts.resolve(handle))?.map(|resolved| resolved.stream)
+        }
+        FreeOrder::Allocating | FreeOrder::Idle => None,
+    };
+    let (heap, node) = find_block(parts, index, address)?;
+    let own = heap.stream_of(node).clone();
+    let others = heap.notes().get(&node).map_or(Vec::new(), |notes| notes.uses.clone());
+    drop(heap);
+    let last = named.or_else(|| (order == FreeOrder::Allocating).then(|| own.clone()));
+    // With no stream named, any that is not attached may be gone. Its context stands in for it.
+    let is_unnamed = order == FreeOrder::On(StreamHandle::NONE);
+    let (gone, others): (Vec<_>, Vec<_>) =
+        others.into_iter().partition(|stream| is_unnamed && stream.announces_captures().is_none());
+    let covered = last.as_ref().map(|stream| stream.context.handle.id);
+    let contexts =
+        is_unnamed.then_some(&own).into_iter().chain(&gone).map(|stream| &stream.context);
+    let drains = contexts
+        .filter(|context| Some(context.handle.id) != covered)
+        .map(Hold::until_drained)
+        .collect();
+    let users = last.into_iter().chain(others).map(|stream| {
+        let capture = unless_exiting(parts.streams.capture_on(&stream))?.flatten();
+        Ok((stream, capture))
+    });
+    Ok((users.collect::<Result<_>>()?, drains))
+}
+
+/// A block that has ended, and whose range is neither a hole nor pending yet.
+#[derive(Clone, Copy)]
+struct Ended {
+    heap: HeapId,
+    node: NodeId,
+    address: Address,
+}
+
+impl Ended {
+    /// `None` if its context has died meanwhile, and the heap was emptied.
+    fn reopen(self, parts: &Parts) -> Option<HeapGuard<'_>> {
+        parts
+            .pools
+            .heaps()
+            .reopen(self.heap)
+            .filter(|heap| heap.ranges().is_held(self.node, self.address))
+    }
+}
+
+/// Stamps the range if the heap still follows `stream`, which is its own; else false.
+fn follow_stream(parts: &Parts, ended: Ended, stream: &Stream) -> bool {
+    let attachment = stream.attachment();
+    if !stream.is_reachable()
+        || matches!(*attachment, Attachment::Detached(_))
+        || !stream.context.is_alive()
+    {
+        return false;
+    }
+    let Ok(_entry) = stream.context.enter() else { return false };
+    let is_eager = stream.capture_status() == CaptureStatus::None;
+    let Some(mut heap) = ended.reopen(parts).filter(|heap| heap.order().follows_a_stream()) else {
+        return false;
+    };
+    heap.stamp_ended(ended.node);
+    let planned =
+        (is_eager && needs_fence(parts, &heap, ended.node)).then(|| heap.plan_prompt_fence());
+    drop(heap);
+    if let Some(planned) = planned {
+        fencing::record(parts, ended.heap, stream, planned);
+    }
+    true
+}
+
+/// Whether this is a heap of graphs that may reuse at once what `stream` has used.
+///
+/// A captured free needs no stamp: the heap keeps its memory until the graph's launches are over.
+fn follow_graphs(
+    parts: &Parts,
+    ended: Ended,
+    stream: &Arc<Stream>,
+    capture: Option<&Arc<Capture>>,
+) -> bool {
+    let Some(mut heap) = ended.reopen(parts).filter(|heap| heap.order() == Order::Graph) else {
+        return false;
+    };
+    // The per-thread handle names the heap's stream only in that stream's thread and context.
+    let own = heap.stream();
+    let is_own = stream.handle == own.handle
+        && stream.context.handle.id == own.context.handle.id
+        && stream.is_reachable()
+        && own.is_reachable();
+    let is_shared = heap.pool().is_for_graphs();
+    match capture {
+        _ if !is_own => return false,
+        Some(capture) if !is_shared => {
+            return heap.captures().iter().any(|own| own.id == capture.id);
+        }
+        Some(capture) => heap.join_capture(capture.clone()),
+        None if is_shared && Arc::ptr_eq(stream, own) && stream.announces_captures().is_some() => {
+            heap.stamp_ended(ended.node);
+        }
+        None => return false,
+    }
+    true
+}
+
+/// Notes that `handle` uses the block too, until it is freed.
+pub fn mark_used(
+    parts: &Parts,
+    index: usize,
+    address: Address,
+    handle: StreamHandle,
+) -> Result<()> {
+    let resolved = parts.resolve(handle)?;
+    let is_capturing = resolved.status == CaptureStatus::Active;
+    let capture = is_capturing.then(|| parts.streams.capture_of(&resolved.stream)).transpose()?;
+    let (mut heap, node) = find_block(parts, index, address)?;
+    // The heap of a capture already outlasts its graph.
+    let capture = capture.filter(|new| heap.captures().iter().all(|own| own.id != new.id));
+    let notes = heap.notes_mut(node);
+    if let Some(capture) = capture {
+        notes.add_graph(capture);
+    }
+    notes.add_use(resolved.stream);
+    Ok(())
+}

@@ -1,0 +1,154 @@
+//! From a request to its pool and heap.
+
+use std::sync::Arc;
+
+use super::parts::{Block, Parts, Request};
+use crate::driver::{CaptureStatus, Place};
+use crate::error::{Error, Result};
+use crate::heap::{Order, Placed, StreamCheck};
+use crate::order::{Capture, ResolvedStream, Stream, ThreadId};
+use crate::pools::{
+    HeapGuard, HeapKey, HeapWanted, Pool, Shortcut, ShortcutCheck, ShortcutKey, Shortcuts, Visit,
+};
+use crate::units::StreamHandle;
+
+pub struct Route<'a> {
+    pool: Arc<Pool>,
+    visit: Visit<'a>,
+    /// The stream that the caller named, which need not be the heap's.
+    stream: Arc<Stream>,
+    is_in_order: bool,
+    /// A graph that uses the block but does not hold its heap.
+    graph: Option<Arc<Capture>>,
+}
+
+impl<'a> Route<'a> {
+    pub fn pool(&self) -> &Arc<Pool> {
+        &self.pool
+    }
+
+    pub fn index(&self) -> usize {
+        self.visit.index()
+    }
+
+    pub fn heap(&self) -> HeapGuard<'a> {
+        self.visit.heap()
+    }
+
+    /// Whether the stream is the heap's, and can be fenced and made to wait during this call.
+    pub fn is_in_order(&self) -> bool {
+        self.is_in_order
+    }
+
+    /// Completes an allocation, which may be in another heap of the pool.
+    pub fn finish(&self, parts: &Parts, mut heap: HeapGuard<'_>, placed: Placed) -> Block {
+        heap.assign_stream(placed.node, &self.stream);
+        if let Some(capture) = &self.graph {
+            heap.notes_mut(placed.node).add_graph(capture.clone());
+        }
+        if placed.is_overdrawn {
+            parts.pools.heaps().cover_overdraft(heap);
+        }
+        placed.block
+    }
+
+    /// Ends the visit, as it must be before any long wait.
+    pub fn end(self) -> Arc<Pool> {
+        self.pool
+    }
+}
+
+/// It also leaves the thread a shortcut, where the next such request can take one.
+pub fn route<'a>(parts: &'a Parts, shortcuts: &Shortcuts, request: &Request) -> Result<Route<'a>> {
+    // Read first, so that a change of routing from here on voids the shortcut.
+    let key =
+        ShortcutKey { epoch: parts.pools.epoch(), stream: request.stream, pool: request.pool };
+    let ResolvedStream { stream, status } = parts.resolve(request.stream)?;
+    if parts.memory.place() == Place::Device {
+        check_home(parts, &stream)?;
+    }
+    let is_capturing = status == CaptureStatus::Active;
+    let mut graph = is_capturing.then(|| parts.streams.capture_of(&stream)).transpose()?;
+    let current_context = parts.driver.current_context_id();
+    let (pool, visit, mut heap) = loop {
+        let pool = parts.pools.choose(request.pool, request.stream)?;
+        let wanted = heap_wanted(parts, &pool, &stream, status, graph.as_deref())?;
+        if let Some((visit, heap)) = parts.pools.visit(&pool, wanted) {
+            break (pool, visit, heap);
+        }
+    };
+    heap.note_user();
+    if let Some(capture) = graph.take_if(|_| heap.order() == Order::Graph) {
+        heap.join_capture(capture);
+    }
+    let check = shortcut_check(heap.order(), &stream, current_context);
+    if let Some(check) = check.filter(|_| Arc::ptr_eq(&stream, heap.stream())) {
+        shortcuts.remember(Shortcut {
+            key,
+            check,
+            heap: heap.index() as u32,
+            generation: heap.generation(),
+        });
+    }
+    let is_in_order = heap.order().follows_a_stream() && status == CaptureStatus::None;
+    let dead_streams_fence =
+        heap.timeline().last_fence().filter(|_| heap.may_be_a_dead_streams()).cloned();
+    drop(heap);
+    if let Some(fence) = dead_streams_fence {
+        stream.context.enter().and_then(|_entry| fence.make_stream_wait(stream.handle))?;
+    }
+    Ok(Route { pool, visit, stream, is_in_order, graph })
+}
+
+pub fn check_home(parts: &Parts, stream: &Stream) -> Result<()> {
+    let (home, id) = (stream.context.handle.device, parts.id);
+    if home != id.index {
+        return Err(Error::invalid_argument(format!("the stream is gpu:{home}'s, not {id}'s")));
+    }
+    Ok(())
+}
+
+fn heap_wanted(
+    parts: &Parts,
+    pool: &Pool,
+    stream: &Arc<Stream>,
+    status: CaptureStatus,
+    capture: Option<&Capture>,
+) -> Result<HeapWanted> {
+    let (handle, context) = (stream.handle, stream.context.handle);
+    let is_ruined = status == CaptureStatus::Untouchable && handle != StreamHandle::LEGACY;
+    // The host writes pinned memory at once, so stream order does not protect it.
+    let is_unordered = parts.memory.place() == Place::Pinned || handle == StreamHandle::NONE;
+    let thread = (handle == StreamHandle::PER_THREAD).then(ThreadId::current);
+    let (key, order, stream) = if pool.is_for_graphs() && !is_unordered {
+        (HeapKey::Graphs(context.id, handle, thread), Order::Graph, stream.clone())
+    } else if is_unordered || is_ruined {
+        let none = match handle {
+            StreamHandle::NONE => stream.clone(),
+            _ => parts.streams.identify(context.device, StreamHandle::NONE)?.stream,
+        };
+        let order = if pool.is_for_graphs() { Order::Graph } else { Order::Completed };
+        (HeapKey::Stream(none.serial), order, none)
+    } else if let Some(capture) = capture {
+        (HeapKey::Capture(capture.id, handle, thread), Order::Graph, stream.clone())
+    } else {
+        (HeapKey::Stream(stream.serial), Order::of(stream), stream.clone())
+    };
+    Ok(HeapWanted { key, order, stream })
+}
+
+/// What a later call must confirm to use the heap without being routed; `None` if it may not.
+fn shortcut_check(order: Order, stream: &Stream, current_context: u64) -> Option<ShortcutCheck> {
+    Some(match (order, stream.handle) {
+        (Order::Graph, _) => return None,
+        (_, StreamHandle::LEGACY | StreamHandle::NONE) => {
+            match current_context == stream.context.handle.id {
+                true => ShortcutCheck::Stream(StreamCheck::SameContext(current_context)),
+                false => ShortcutCheck::OtherContext(current_context),
+            }
+        }
+        (Order::Attached { announces_captures: true }, _) => ShortcutCheck::NoAnnouncedCapture,
+        (Order::Attached { .. }, _) => ShortcutCheck::Stream(StreamCheck::NotCapturing),
+        _ => ShortcutCheck::Stream(StreamCheck::SameStream(stream.id?)),
+    })
+}

@@ -1,0 +1,97 @@
+//! Reading and resetting the statistics of a device and of its private pools.
+
+use super::parts::Parts;
+use crate::heap::Heap;
+use crate::memory::Budget;
+use crate::policy::Reuse;
+use crate::pools::Pool;
+use crate::stats::{Account, Gauge, Stats};
+use crate::units::{GRANULE, SizeClass};
+
+/// The count and bytes of the holes that share an extent with a block, by size class.
+type Splits = [(u64, u64); 2];
+
+/// The bytes allocated and reserved now.
+pub fn usage(parts: &Parts) -> (u64, u64) {
+    let heaps = parts.pools.heaps();
+    heaps.account().read(
+        |index| heaps.lock(index),
+        false,
+        |totals| (totals.current(Gauge::AllocatedBytes), parts.memory.budget().reserved()),
+    )
+}
+
+pub fn of_device(parts: &Parts) -> Stats {
+    let heaps = parts.pools.heaps();
+    read(parts, heaps.account(), parts.memory.budget(), (0..heaps.count()).collect())
+}
+
+/// The default pool has no figures of its own, and gives the device's.
+pub fn of_pool(parts: &Parts, pool: &Pool) -> Stats {
+    match pool.account() {
+        Some(account) => read(parts, account, pool.budget(), parts.pools.heaps_of(pool.id())),
+        None => of_device(parts),
+    }
+}
+
+fn read(parts: &Parts, account: &Account, budget: &Budget, indices: Vec<usize>) -> Stats {
+    let heaps = parts.pools.heaps();
+    let mut splits = Splits::default();
+    indices.into_iter().for_each(|index| add_splits(&heaps.lock(index), &mut splits));
+    let mut stats = account.read(
+        |index| heaps.lock(index),
+        false,
+        |totals| {
+            budget.in_book(|book| {
+                book.sample_splits(splits);
+                book.read(&totals)
+            })
+        },
+    );
+    (stats.initialized, stats.limit_bytes) = (true, budget.limit());
+    stats
+}
+
+/// Resets the figures of the device and of its pools.
+pub fn reset(parts: &Parts, peaks: bool, sums: bool) {
+    let heaps = parts.pools.heaps();
+    let reset = |account: &Account, budget: &Budget| {
+        account.read(
+            |index| heaps.lock(index),
+            peaks,
+            |totals| {
+                budget.in_book(|book| {
+                    if peaks {
+                        book.reset_peaks();
+                    }
+                    if sums {
+                        book.reset_totals(totals);
+                    }
+                });
+            },
+        );
+    };
+    reset(heaps.account(), parts.memory.budget());
+    for pool in parts.pools.all() {
+        pool.account().into_iter().for_each(|account| reset(account, pool.budget()));
+    }
+}
+
+/// A small block that was kept whole counts as one hole.
+fn add_splits(heap: &Heap, splits: &mut Splits) {
+    let (ranges, extents) = (heap.ranges(), heap.extents());
+    for (class, (count, bytes)) in SizeClass::BOTH.into_iter().zip(splits) {
+        let active = heap.counts().active_bytes_of(class);
+        if active == 0 || heap.strategy().reuse() != Reuse::Split {
+            continue;
+        }
+        *count += ranges.hole_count(class);
+        *bytes += extents.bytes_of(class) - active;
+        // No extent is this short.
+        for hole in ranges.holes(class, GRANULE / 2).map(|hole| ranges[hole].span()) {
+            let whole = extents.whole_part(hole).map_or(0, |span| span.len);
+            *count -= u64::from(whole == hole.len);
+            *bytes -= whole;
+        }
+    }
+}

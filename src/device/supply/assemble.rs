@@ -1,0 +1,229 @@
+//! Making a hole out of pages: idle ones mapped again side by side, and new ones for the rest.
+
+use super::attempt::Attempt;
+use super::survey::{Found, survey, total_len};
+use crate::device::fencing;
+use crate::device::parts::Block;
+use crate::device::returning::{passed_mappings, take_for_driver};
+use crate::error::{Error, ErrorKind, Result};
+use crate::heap::Taken;
+use crate::memory::{Extent, Page, Site};
+use crate::policy::tuning::PAGES_IN_A_POOL;
+use crate::policy::{Effort, LARGEST_OVERSHOOT, Readiness};
+use crate::pools::HeapGuard;
+use crate::range::{NodeId, RunEnd, Side, Stamp, State};
+use crate::units::{Address, GRANULE, SizeClass, Span};
+
+/// The end of a run that the new pages will extend.
+#[derive(Clone, Copy)]
+struct Stub {
+    end: RunEnd,
+    /// The length of the hole there, which is set aside meanwhile and becomes part of the new one.
+    len: u64,
+}
+
+pub fn from_pages(attempt: &mut Attempt<'_>) -> Result<Block> {
+    let (need, heap) = (attempt.need(), attempt.heap());
+    // Another thread on this stream may have freed a block since the last look.
+    if let Some(hole) = heap.search(need.class, need, |_| true) {
+        return Ok(attempt.place(heap, hole));
+    }
+    drop(heap);
+    let (stub, site) = claim_stub(attempt).unzip();
+    let missing = (need.hole_len - stub.map_or(0, |stub| stub.len)).next_multiple_of(GRANULE);
+    let mut moved = Vec::new();
+    let mapped = map_pages(attempt, site, missing, &mut moved);
+
+    let mut heap = attempt.heap();
+    let (stamp, planned) = Attempt::stamp_of(&mut heap, &moved);
+    if let Some(hole) = stub.and_then(|stub| stub.end.hole) {
+        heap.put_back(hole);
+    }
+    let block = match mapped {
+        Ok(extents) => {
+            let hole = attempt.add_extents(&mut heap, extents, stamp);
+            list_old_mappings(&mut heap, &moved, stamp);
+            Ok(place_against_run(attempt, heap, hole, stub))
+        }
+        Err(error) => {
+            // They are still mapped where they were, and now in this stream's order.
+            for taken in moved.drain(..) {
+                attempt.add_extents(&mut heap, taken.extents, stamp);
+            }
+            drop(heap);
+            Err(error)
+        }
+    };
+    attempt.record(planned);
+    if !moved.is_empty() {
+        unmap_when_passed(attempt, stamp);
+    }
+    block
+}
+
+/// A block lies against the run that it extends, which leaves the rest of the hole at the run's
+/// end, to be extended in its turn.
+fn place_against_run(
+    attempt: &Attempt<'_>,
+    mut heap: HeapGuard<'_>,
+    hole: NodeId,
+    stub: Option<Stub>,
+) -> Block {
+    if stub.is_none_or(|stub| stub.end.side == Side::Above) {
+        return attempt.place(heap, hole);
+    }
+    let (len, spec) = (attempt.need().block_len, attempt.spec());
+    let start = heap.ranges()[hole].span().end() - len;
+    let placed =
+        heap.place_at(hole, Span { start: Address(start.0 & !(spec.alignment - 1)), len }, spec);
+    attempt.finish(heap, placed)
+}
+
+/// Claims the run end with the longest hole, and enough unused addresses beyond it.
+fn claim_stub<'a>(attempt: &Attempt<'a>) -> Option<(Stub, Site<'a>)> {
+    let (memory, need, heap) = (&attempt.parts().memory, attempt.need(), attempt.heap());
+    let stub_at =
+        |end: RunEnd| Stub { end, len: end.hole.map_or(0, |hole| heap.ranges()[hole].len) };
+    let stubs: Vec<Stub> = heap
+        .ranges()
+        .run_ends(need.class)
+        .map(stub_at)
+        .filter(|stub| stub.len < need.hole_len)
+        .collect();
+    drop(heap);
+    let overshoot = if need.class == SizeClass::Large { LARGEST_OVERSHOOT } else { 0 };
+    let wanted = |stub: &Stub| (need.hole_len - stub.len).next_multiple_of(GRANULE) + overshoot;
+    let rooms = memory.room_beside(stubs.iter().map(|stub| (stub.end.address, stub.end.side)));
+    let roomy = stubs.into_iter().zip(rooms).filter(|(stub, room)| *room >= wanted(stub));
+    let (stub, _) =
+        roomy.max_by_key(|(stub, room)| (stub.len, stub.end.side == Side::Above, *room))?;
+    let site = memory.claim_beside(stub.end.address, stub.end.side, wanted(&stub))?;
+    if let Some(hole) = stub.end.hole {
+        let mut heap = attempt.heap();
+        let start = if stub.end.side == Side::Above {
+            stub.end.address - stub.len
+        } else {
+            stub.end.address
+        };
+        let is_unchanged = heap.ranges().get(hole).is_some_and(|node| {
+            (node.state, node.class, node.span())
+                == (State::Free, need.class, Span { start, len: stub.len })
+        });
+        is_unchanged.then(|| heap.set_aside(hole))?;
+    }
+    Some((stub, site))
+}
+
+/// Maps at least `missing` bytes at `site`. Pages taken from holes are added to `moved`, even on
+/// failure.
+fn map_pages(
+    attempt: &mut Attempt<'_>,
+    site: Option<Site<'_>>,
+    missing: u64,
+    moved: &mut Vec<Taken>,
+) -> Result<Vec<Extent>> {
+    if !(attempt.may_grow_by(missing) && missing <= attempt.free_bytes()) {
+        take_idle_pages(attempt, missing, moved)?;
+    }
+    let pages: Vec<Page> =
+        moved.iter().flat_map(|taken| &taken.extents).filter_map(Extent::page).collect();
+    let short = missing.saturating_sub(pages.iter().map(|page| page.len).sum());
+    let (memory, pool) = (&attempt.parts().memory, attempt.pool());
+    let mapped = new_page_sizes(attempt, short).and_then(|sizes| {
+        memory.map_pages(pool.budget(), site, attempt.need().class, &pages, &sizes)
+    });
+    mapped.inspect_err(|_| attempt.note_lack(short))
+}
+
+fn take_idle_pages(
+    attempt: &mut Attempt<'_>,
+    mut missing: u64,
+    moved: &mut Vec<Taken>,
+) -> Result<()> {
+    let has_enough = |found: &mut Found| total_len(found) >= missing;
+    let mut found = survey(attempt, attempt.need().class, attempt.tolerance(), missing, has_enough);
+    let free_of_waits = found.iter().filter(|(_, idle)| idle.readiness <= Readiness::InOrder);
+    let costs_a_wait = free_of_waits.clone().count() < found.len()
+        && free_of_waits.map(|(_, idle)| idle.span.len).sum::<u64>() < missing;
+    if found.is_empty() || attempt.try_raise(missing, costs_a_wait) {
+        return Ok(());
+    }
+    attempt.note_reshuffle();
+    // Emptying a hole strands its partly used pages, so those with the least of them go first.
+    found.sort_by_key(|(_, idle)| {
+        (idle.readiness.max(Readiness::InOrder), idle.around.len - idle.span.len)
+    });
+    for (donor, idle) in found {
+        // Cutting from the end with less of a partly used page leaves the longer hole.
+        let from_top = idle.around.end() - idle.span.end() <= idle.span.start - idle.around.start;
+        if let Some(taken) = attempt
+            .take(donor, &idle, |heap, _| heap.extents().end_of(idle.span, missing, from_top))?
+        {
+            missing = missing.saturating_sub(taken.len());
+            moved.push(taken);
+            if missing == 0 {
+                break;
+            }
+        }
+    }
+    Ok(())
+}
+
+fn new_page_sizes(attempt: &Attempt<'_>, bytes: u64) -> Result<Vec<u64>> {
+    if bytes == 0 {
+        return Ok(Vec::new());
+    }
+    let mut free = attempt.free_bytes();
+    if !attempt.may_grow_by(bytes) {
+        free += release_other_class(attempt, bytes);
+    }
+    let room = attempt.room_under_limits();
+    // Some systems report less than they can give, so the last attempt asks anyway.
+    if bytes > room || (bytes > free && attempt.effort() != Effort::Last) {
+        return Err(Error::new(ErrorKind::OutOfMemory, "the device is full"));
+    }
+    Ok(attempt.page_request(bytes, room.min(free)).sizes())
+}
+
+/// Gives back about `bytes` of the other size class's idle pages, which are the wrong size to be
+/// moved. Returns how much.
+fn release_other_class(attempt: &Attempt<'_>, bytes: u64) -> u64 {
+    let other = match attempt.need().class {
+        SizeClass::Small => SizeClass::Large,
+        SizeClass::Large => SizeClass::Small,
+    };
+    // A few pages would only have to be made again.
+    let few = if attempt.is_tight() { 0 } else { attempt.family().held / PAGES_IN_A_POOL };
+    let found =
+        survey(attempt, other, Readiness::Ready, bytes, |found| total_len(found) > bytes.max(few));
+    if total_len(&found) <= few {
+        return 0;
+    }
+    attempt.note_reshuffle();
+    let (parts, memory) = (attempt.parts(), &attempt.parts().memory);
+    let returns = take_for_driver(parts, attempt.turn(), &found, bytes);
+    let released = returns.iter().map(|one| one.span.len).sum();
+    // A page that the driver refuses is offered again at the next trim.
+    memory.finish_returns(memory.begin_returns(returns)).map_or(0, |()| released)
+}
+
+/// Until the stream passes `stamp` a moved page is mapped twice, which stream order makes safe.
+fn list_old_mappings(heap: &mut HeapGuard<'_>, moved: &[Taken], stamp: Stamp) {
+    for taken in moved {
+        let stamp = if taken.readiness == Readiness::Ready { Stamp::default() } else { stamp };
+        taken.extents.iter().for_each(|extent| heap.add_old_mapping(extent.span, stamp));
+    }
+}
+
+/// Unmaps the old mappings that are passed already, and fences the rest for a later call.
+fn unmap_when_passed(attempt: &Attempt<'_>, stamp: Stamp) {
+    let (parts, mut heap) = (attempt.parts(), attempt.heap());
+    let (id, is_unfenced) = (heap.id(), heap.timeline().readiness(stamp) == Readiness::Unfenced);
+    let returns = passed_mappings(attempt.turn(), &mut heap);
+    drop(heap);
+    if is_unfenced && attempt.route().is_in_order() {
+        fencing::fence_late(parts, id, attempt.stream());
+    }
+    // What the driver refuses is offered again at the next trim.
+    let _ = parts.memory.finish_returns(parts.memory.begin_returns(returns));
+}

@@ -1,0 +1,271 @@
+//! One attempt to supply a request: the pool's figures as it began, and what follows from them.
+
+use std::cell::{Cell, OnceCell};
+
+use crate::device::fencing;
+use crate::device::parts::{Block, Parts, Turn};
+use crate::device::route::Route;
+use crate::driver::Place;
+use crate::error::Result;
+use crate::heap::{Idle, Placed, Taken};
+use crate::memory::Extent;
+use crate::order::{PlannedFence, Stream};
+use crate::policy::{BlockSpec, Effort, Miss, Need, PageRequest, Readiness, Waiter};
+use crate::pools::{Figures, HeapGuard, HeapId, Pool};
+use crate::range::{NodeId, Stamp};
+use crate::stats::Counter;
+use crate::units::Span;
+
+/// The context of the heap's stream is entered throughout.
+pub struct Attempt<'a> {
+    parts: &'a Parts,
+    turn: &'a Turn<'a>,
+    route: &'a Route<'a>,
+    /// The heap's.
+    stream: &'a Stream,
+    spec: BlockSpec,
+    need: Need,
+    effort: Effort,
+    /// Those of the heaps that could give memory to this one, with this request's bytes as live.
+    family: Figures,
+    /// What they may hold before growing is worse than reusing.
+    allowance: u64,
+    free_bytes: OnceCell<u64>,
+    lack: Cell<u64>,
+}
+
+impl<'a> Attempt<'a> {
+    pub fn new(
+        parts: &'a Parts,
+        turn: &'a Turn<'a>,
+        route: &'a Route<'a>,
+        spec: BlockSpec,
+        effort: Effort,
+        stream: &'a Stream,
+    ) -> Attempt<'a> {
+        let pool = route.pool();
+        let need = pool.strategy().need(&spec, effort >= Effort::Tight);
+        let mut family = parts.pools.heaps().figures_of(pool);
+        family.live += need.block_len;
+        let allowance = match effort {
+            Effort::Usual => {
+                pool.growth().allowance(family.live, family.slack, pool.options().growth_slack)
+            }
+            Effort::Tight | Effort::Last => 0,
+        };
+        let (free_bytes, lack) = Default::default();
+        Attempt {
+            parts,
+            turn,
+            route,
+            stream,
+            spec,
+            need,
+            effort,
+            family,
+            allowance,
+            free_bytes,
+            lack,
+        }
+    }
+
+    pub fn parts(&self) -> &'a Parts {
+        self.parts
+    }
+
+    pub fn turn(&self) -> &'a Turn<'a> {
+        self.turn
+    }
+
+    pub fn route(&self) -> &'a Route<'a> {
+        self.route
+    }
+
+    pub fn pool(&self) -> &'a Pool {
+        self.route.pool()
+    }
+
+    pub fn heap(&self) -> HeapGuard<'a> {
+        self.route.heap()
+    }
+
+    pub fn stream(&self) -> &'a Stream {
+        self.stream
+    }
+
+    pub fn spec(&self) -> &BlockSpec {
+        &self.spec
+    }
+
+    pub fn need(&self) -> Need {
+        self.need
+    }
+
+    pub fn effort(&self) -> Effort {
+        self.effort
+    }
+
+    pub fn is_tight(&self) -> bool {
+        self.effort >= Effort::Tight
+    }
+
+    pub fn family(&self) -> &Figures {
+        &self.family
+    }
+
+    // Whether to grow.
+
+    pub fn may_grow_by(&self, bytes: u64) -> bool {
+        self.family.held + bytes <= self.allowance && bytes <= self.room_under_limits()
+    }
+
+    /// Whether the pool may grow by `bytes` after all, since it keeps missing in the same way.
+    pub fn try_raise(&mut self, bytes: u64, costs_a_wait: bool) -> bool {
+        if self.is_tight() || self.pool().options().growth_slack == 0.0 {
+            return false;
+        }
+        let Figures { held, live, allocations, .. } = self.family;
+        let excess = (held + bytes).saturating_sub(self.allowance);
+        let room = self.room_under_limits().min(self.free_bytes());
+        let miss = Miss { len: self.need.hole_len, live, allocations, costs_a_wait };
+        let is_granted = bytes + (held + room) / 16 <= room
+            && self.pool().growth().try_raise(miss, excess, held + room);
+        self.allowance += if is_granted { excess } else { 0 };
+        is_granted
+    }
+
+    /// What the driver has left, asked once. If it cannot say, the last attempt still tries.
+    pub fn free_bytes(&self) -> u64 {
+        *self
+            .free_bytes
+            .get_or_init(|| self.parts.driver.memory_info().map_or(0, |memory| memory.free))
+    }
+
+    pub fn room_under_limits(&self) -> u64 {
+        self.parts.memory.room(self.pool().budget())
+    }
+
+    pub fn page_request(&self, missing: u64, room: u64) -> PageRequest {
+        let Figures { held, live, .. } = self.family;
+        PageRequest {
+            missing,
+            block_len: self.need.hole_len,
+            held,
+            live,
+            room,
+            is_tight: self.is_tight(),
+        }
+    }
+
+    /// Notes that `bytes` of new memory could not be had.
+    pub fn note_lack(&self, bytes: u64) {
+        let free =
+            if self.parts.memory.place() == Place::Pinned { u64::MAX } else { self.free_bytes() };
+        self.lack.set(bytes.saturating_sub(self.room_under_limits().min(free)));
+    }
+
+    pub fn lack(&self) -> u64 {
+        self.lack.get()
+    }
+
+    /// The most that this attempt will do to use freed memory.
+    pub fn tolerance(&self) -> Readiness {
+        let waiter = Waiter {
+            is_in_order: self.route.is_in_order(),
+            may_wait: self.pool().options().stream_waits,
+        };
+        waiter.tolerance(
+            self.effort,
+            (self.family.held + self.need.hole_len).saturating_sub(self.allowance),
+        )
+    }
+
+    // Moving memory.
+
+    /// Takes the part of `idle` that `choose` picks, after making the stream wait for it if it must.
+    /// `choose` is told whether the donor is still busy. `None` if that has used it meanwhile.
+    pub fn take(
+        &self,
+        donor: HeapId,
+        idle: &Idle,
+        choose: impl FnOnce(&HeapGuard<'_>, bool) -> Span,
+    ) -> Result<Option<Taken>> {
+        let reopen = || self.parts.pools.heaps().reopen(donor);
+        if idle.readiness > Readiness::InOrder {
+            let Some(fences) = reopen().and_then(|heap| idle.fences(&heap)) else {
+                return Ok(None);
+            };
+            fences.iter().try_for_each(|fence| fence.make_stream_wait(self.stream.handle))?;
+            self.count(Counter::StreamWaits);
+        }
+        let Some(mut heap) = reopen() else { return Ok(None) };
+        let is_own = donor.index == self.route.index();
+        let is_busy = is_own || heap.note_loss();
+        let span = choose(&heap, is_busy);
+        let (taken, loser) = (idle.take(&mut heap, span), heap.stream().name());
+        drop(heap);
+        if !is_own {
+            self.pool().growth().note_loss(loser);
+        }
+        // A stamp means nothing on another heap's timeline.
+        Ok(taken.map(|taken| Taken {
+            stamp: if is_own { taken.stamp } else { Stamp::default() },
+            ..taken
+        }))
+    }
+
+    /// Memory is changing address, heap or size class for this request.
+    pub fn note_reshuffle(&self) {
+        let mut growth = self.pool().growth();
+        growth.note_reshuffle();
+        let is_coming_back = growth.take_loss(self.stream.name());
+        drop(growth);
+        if is_coming_back {
+            self.heap().note_coming_back();
+        }
+    }
+
+    pub fn count(&self, counter: Counter) {
+        self.parts.memory.count(self.pool().budget(), counter, 1);
+    }
+
+    /// The stamp after which the device has finished with `taken`. If the stream was made to wait,
+    /// that stamp gets a fence, which the caller records with [`Attempt::record`].
+    pub fn stamp_of(heap: &mut HeapGuard<'_>, taken: &[Taken]) -> (Stamp, Option<PlannedFence>) {
+        if taken.iter().any(|taken| taken.readiness > Readiness::InOrder) {
+            let planned = heap.plan_prompt_fence();
+            return (planned.stamp(), Some(planned));
+        }
+        (taken.iter().map(|taken| taken.stamp).max().unwrap_or_default(), None)
+    }
+
+    pub fn record(&self, planned: Option<PlannedFence>) {
+        if let Some(planned) = planned {
+            let heap = self.heap().id();
+            fencing::record(self.parts, heap, self.stream, planned);
+        }
+    }
+
+    /// Adds `extents`, which are side by side, to the heap. Returns the hole around them.
+    pub fn add_extents(
+        &self,
+        heap: &mut HeapGuard<'_>,
+        extents: Vec<Extent>,
+        stamp: Stamp,
+    ) -> NodeId {
+        let len = extents.iter().map(|extent| extent.span.len).sum();
+        let span = Span { start: extents[0].span.start, len };
+        self.parts.memory.directory().assign(span, self.parts.owner(heap.index()));
+        heap.add_extents(extents, stamp)
+    }
+
+    /// Makes the block at the low end of `hole`.
+    pub fn place(&self, mut heap: HeapGuard<'_>, hole: NodeId) -> Block {
+        let placed = heap.place_in(hole, &self.spec, self.need);
+        self.finish(heap, placed)
+    }
+
+    pub fn finish(&self, heap: HeapGuard<'_>, placed: Placed) -> Block {
+        self.route.finish(self.parts, heap, placed)
+    }
+}

@@ -1,0 +1,93 @@
+//! Serving a request from a hole that the cached path could not use.
+
+use super::attempt::Attempt;
+use crate::device::fencing::{self, Poll};
+use crate::device::parts::Block;
+use crate::error::Result;
+use crate::heap::Order;
+use crate::policy::tuning::GROWTH_BEFORE_WAITS;
+use crate::policy::{Effort, Readiness, Reuse};
+use crate::stats::Counter;
+use crate::units::SizeClass;
+
+/// A hole that the quick search missed, or a pending range behind a device-side wait.
+pub fn in_own_heap(attempt: &mut Attempt<'_>) -> Result<Option<Block>> {
+    let (need, strategy) = (attempt.need(), attempt.pool().strategy());
+    if strategy.reuse() == Reuse::Never {
+        return Ok(None);
+    }
+    if attempt.is_tight() {
+        fencing::poll_pending(attempt.parts(), attempt.route().index(), Poll::Thorough);
+    }
+    let mut heap = attempt.heap();
+    if let Some(placed) = heap.place(attempt.spec()) {
+        return Ok(Some(attempt.finish(heap, placed)));
+    }
+    let may_search = strategy.has_pages() || attempt.is_tight();
+    if let Some(hole) = may_search.then(|| heap.search(need.class, need, |_| true)).flatten() {
+        return Ok(Some(attempt.place(heap, hole)));
+    }
+    let pending = heap.pending().bytes(Readiness::Prompt);
+    drop(heap);
+    let may_wait = strategy.reuse() == Reuse::Split
+        && attempt.tolerance() >= Readiness::Prompt
+        && (attempt.is_tight() || pending >= GROWTH_BEFORE_WAITS);
+    // Waiting for the latest free runs two streams in turn, where one more buffer overlaps them.
+    let len = need.hole_len;
+    if !may_wait || ((len..2 * len).contains(&pending) && attempt.try_raise(len, true)) {
+        return Ok(None);
+    }
+    wait_for_pending(attempt)
+}
+
+/// Makes the stream wait for the oldest pending range that, once merged, is long enough.
+fn wait_for_pending(attempt: &Attempt<'_>) -> Result<Option<Block>> {
+    let (heap, need) = (attempt.heap(), attempt.need());
+    let Some(entry) = heap.pending().iter().find(|entry| {
+        entry.readiness() == Readiness::Prompt
+            && heap.ranges()[entry.node].class == need.class
+            && heap.ranges().merged_len(entry.node) >= need.hole_len
+    }) else {
+        return Ok(None);
+    };
+    let (serial, node, fences) =
+        (entry.serial, entry.node, entry.fences().cloned().collect::<Vec<_>>());
+    drop(heap);
+    fences.iter().try_for_each(|fence| fence.make_stream_wait(attempt.stream().handle))?;
+    attempt.count(Counter::StreamWaits);
+    let mut heap = attempt.heap();
+    let Some((hole, _)) = heap.release_pending(serial, node) else { return Ok(None) };
+    let planned = heap.plan_prompt_fence();
+    // Another thread on this stream may have used a neighbouring hole meanwhile.
+    let block = match heap.ranges()[hole].len >= need.hole_len {
+        true => Some(attempt.place(heap, hole)),
+        false => {
+            drop(heap);
+            None
+        }
+    };
+    attempt.record(Some(planned));
+    Ok(block)
+}
+
+/// A hole that the device has finished with, in any heap of the pool and of either class.
+pub fn in_any_heap(attempt: &Attempt<'_>) -> Option<Block> {
+    let (parts, pool) = (attempt.parts(), attempt.pool());
+    let is_frozen = attempt.heap().order() == Order::Graph;
+    if attempt.effort() != Effort::Last || is_frozen || pool.strategy().reuse() == Reuse::Never {
+        return None;
+    }
+    parts.pools.heaps_of(pool.id()).into_iter().find_map(|index| {
+        let heap = parts.pools.heaps().open(index);
+        if heap.pool().id() != pool.id()
+            || heap.order() == Order::Graph
+            || !heap.can_serve(attempt.stream())
+        {
+            return None;
+        }
+        let search =
+            |class| heap.search(class, attempt.need(), |stamp| heap.timeline().has_passed(stamp));
+        let hole = SizeClass::BOTH.into_iter().find_map(search)?;
+        Some(attempt.place(heap, hole))
+    })
+}

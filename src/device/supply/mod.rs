@@ -1,0 +1,82 @@
+//! Getting a heap the memory that one request needs, without blocking the host.
+
+mod assemble;
+mod attempt;
+mod holes;
+mod survey;
+mod takeover;
+
+use attempt::Attempt;
+
+use super::parts::{Block, Parts, Request, Turn};
+use super::route::Route;
+use crate::driver::Place;
+use crate::error::{Error, ErrorKind, Result};
+use crate::policy::{Effort, Reuse, segment_size};
+use crate::range::Stamp;
+
+pub enum Supplied {
+    Block(Block),
+    /// There was no room for `lack` more bytes. Zero means that the driver refused all the same.
+    Short {
+        lack: u64,
+    },
+}
+
+pub fn supply(
+    parts: &Parts,
+    turn: &Turn<'_>,
+    route: &Route<'_>,
+    request: &Request,
+    effort: Effort,
+) -> Result<Supplied> {
+    let mut heap = route.heap();
+    if !heap.reserve_bookkeeping() {
+        return Err(Error::new(
+            ErrorKind::OutOfMemory,
+            "the host has no memory left to describe another block",
+        ));
+    }
+    let stream = heap.stream().clone();
+    drop(heap);
+    let _entry = stream.context.enter()?;
+    let mut attempt = Attempt::new(parts, turn, route, request.block, effort, &stream);
+    match in_order_of_cost(&mut attempt) {
+        Ok(block) => {
+            let live = parts.pools.heaps().figures_of(route.pool()).live;
+            route.pool().growth().note_live(live);
+            Ok(Supplied::Block(block))
+        }
+        Err(error) if error.is_out_of_memory() => Ok(Supplied::Short { lack: attempt.lack() }),
+        Err(error) => Err(error),
+    }
+}
+
+fn in_order_of_cost(attempt: &mut Attempt<'_>) -> Result<Block> {
+    if let Some(block) = holes::in_own_heap(attempt)? {
+        return Ok(block);
+    }
+    if let Some(block) = takeover::idle_extents(attempt)? {
+        return Ok(block);
+    }
+    let grown = match attempt.pool().strategy().has_pages() {
+        true => assemble::from_pages(attempt),
+        false => add_plain_allocation(attempt),
+    };
+    grown.or_else(|error| holes::in_any_heap(attempt).ok_or(error))
+}
+
+fn add_plain_allocation(attempt: &mut Attempt<'_>) -> Result<Block> {
+    let (memory, need) = (&attempt.parts().memory, attempt.need());
+    let len = match attempt.pool().strategy().reuse() {
+        Reuse::Split => {
+            segment_size(need.hole_len, memory.place() == Place::Pinned, attempt.is_tight())
+        }
+        Reuse::Whole | Reuse::Never => need.hole_len,
+    };
+    let extent = memory.allocate_plain(attempt.pool().budget(), need.class, len);
+    let extent = extent.inspect_err(|_| attempt.note_lack(len))?;
+    let mut heap = attempt.heap();
+    let hole = attempt.add_extents(&mut heap, vec![extent], Stamp::default());
+    Ok(attempt.place(heap, hole))
+}

@@ -1,0 +1,98 @@
+//! Taking idle extents of other heaps as they lie. Nothing is mapped, since the heaps of a device
+//! share its addresses.
+
+use super::attempt::Attempt;
+use super::survey::{Found, survey};
+use crate::device::parts::Block;
+use crate::error::Result;
+use crate::heap::{Idle, Order, Taken};
+use crate::policy::{Readiness, Reuse};
+use crate::pools::HeapId;
+
+pub fn idle_extents(attempt: &mut Attempt<'_>) -> Result<Option<Block>> {
+    let (need, heap) = (attempt.need(), attempt.heap());
+    let is_alone =
+        attempt.family().heaps == 1 && heap.order() != Order::Graph && heap.pending().is_empty();
+    drop(heap);
+    if is_alone
+        || attempt.may_grow_by(need.hole_len)
+        || attempt.pool().strategy().reuse() == Reuse::Never
+    {
+        return Ok(None);
+    }
+    let has_enough = |found: &mut Found| {
+        found.sort_by_key(|(_, idle)| idle.span.start);
+        !best_stretch(attempt, found).is_empty()
+    };
+    let found = survey(attempt, need.class, attempt.tolerance(), need.hole_len, has_enough);
+    let stretch = best_stretch(attempt, &found);
+    let costs_a_wait = stretch.iter().any(|(_, idle)| idle.readiness > Readiness::InOrder);
+    if costs_a_wait && attempt.try_raise(need.hole_len, true) {
+        return Ok(None);
+    }
+    let mut taken = Vec::new();
+    let outcome = take_stretch(attempt, stretch, &mut taken);
+    if taken.is_empty() {
+        return outcome.map(|()| None);
+    }
+    attempt.note_reshuffle();
+    let mut heap = attempt.heap();
+    let (stamp, planned) = Attempt::stamp_of(&mut heap, &taken);
+    let extents = taken.into_iter().flat_map(|taken| taken.extents).collect();
+    let hole = attempt.add_extents(&mut heap, extents, stamp);
+    // A donor's own thread may have used a part of the stretch meanwhile.
+    let fits = outcome.is_ok() && heap.ranges()[hole].len >= need.hole_len;
+    let block = Some(heap).filter(|_| fits).map(|heap| attempt.place(heap, hole));
+    attempt.record(planned);
+    outcome.map(|()| block)
+}
+
+/// The idle extents, side by side and long enough, that are the least trouble to take.
+fn best_stretch<'a>(
+    attempt: &Attempt<'_>,
+    by_address: &'a [(HeapId, Idle)],
+) -> &'a [(HeapId, Idle)] {
+    let (len, strategy) = (attempt.need().hole_len, attempt.pool().strategy());
+    let stretch_from = |first: usize| {
+        let rest = &by_address[first..];
+        let (heap, Idle { span, .. }) = rest[0];
+        if !strategy.has_pages() {
+            let fits = match strategy.reuse() {
+                Reuse::Split => span.len >= len && heap.index != attempt.route().index(),
+                Reuse::Whole | Reuse::Never => span.len == len,
+            };
+            return fits.then_some(&rest[..1]);
+        }
+        let touching =
+            rest.chunk_by(|(_, below), (_, above)| below.span.end() == above.span.start).next()?;
+        let last = touching.iter().position(|(_, idle)| idle.span.end() - span.start >= len)?;
+        Some(&rest[..=last])
+    };
+    let trouble = |stretch: &&[(HeapId, Idle)]| {
+        let readiness =
+            stretch.iter().map(|(_, idle)| idle.readiness.max(Readiness::InOrder)).max();
+        // Pages go lowest first, like holes; a segment cannot be split between heaps.
+        (readiness, if strategy.has_pages() { 0 } else { stretch[0].1.span.len })
+    };
+    (0..by_address.len()).filter_map(stretch_from).min_by_key(trouble).unwrap_or_default()
+}
+
+/// What it takes is added to `taken`, even on failure.
+fn take_stretch(
+    attempt: &Attempt<'_>,
+    stretch: &[(HeapId, Idle)],
+    taken: &mut Vec<Taken>,
+) -> Result<()> {
+    let mut missing = attempt.need().hole_len;
+    for (donor, idle) in stretch {
+        // A heap that has gone quiet will not miss the rest, and it saves coming back.
+        let part = attempt.take(*donor, idle, |heap, is_busy| match is_busy {
+            true => heap.extents().end_of(idle.span, missing, false),
+            false => idle.span,
+        })?;
+        let Some(part) = part else { break };
+        missing = missing.saturating_sub(part.len());
+        taken.push(part);
+    }
+    Ok(())
+}

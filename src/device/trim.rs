@@ -1,0 +1,257 @@
+//! Giving idle memory back to the driver: trims, full caches, and making room.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crossbeam_utils::Backoff;
+
+use super::backlog::cover_with_drain;
+use super::fencing::{self, Poll};
+use super::parts::Parts;
+use super::returning::{passed_mappings, returned, take_for_driver};
+use super::tidy;
+use crate::error::Result;
+use crate::heap::{Idle, Looker, Order};
+use crate::order::Hold;
+use crate::policy::tuning::{GRAPH_NOTICE, PLAIN_FREE_WAIT, POLL_PAUSE, RELEASE_WAIT, TRIM_WAIT};
+use crate::policy::{GrowthBudget, Readiness, Reuse};
+use crate::pools::{HeapId, Pool, Slot};
+use crate::range::Stamp;
+use crate::stats::Counter;
+use crate::units::{Address, MAX_REQUEST, SizeClass, StreamHandle};
+
+/// How long to wait for frees that the device has not passed yet.
+#[derive(Clone, Copy)]
+pub struct Patience {
+    /// With zero, nothing is fenced or drained either.
+    pub wait: Duration,
+    /// Fence attached streams even where that could race with the start of a capture.
+    pub accepts_race: bool,
+    /// A drain has no bound.
+    pub may_drain: bool,
+}
+
+impl Patience {
+    pub const NONE: Patience = Patience::of(Duration::ZERO);
+
+    const fn of(wait: Duration) -> Patience {
+        Patience { wait, accepts_race: false, may_drain: true }
+    }
+}
+
+/// What to give back.
+#[derive(Clone, Copy)]
+enum Goal<'a> {
+    Device {
+        keep: u64,
+    },
+    Pool {
+        pool: &'a Pool,
+        keep: u64,
+    },
+    /// What one heap has cached beyond its strategy's rule; the block at `newest` last.
+    Cache {
+        heap: usize,
+        newest: Address,
+    },
+}
+
+/// Gives back idle memory until at most `keep` bytes are reserved, by `pool` or by the device.
+pub fn trim(parts: &Parts, pool: Option<Arc<Pool>>, keep: u64) -> Result<()> {
+    let goal = pool.as_deref().map_or(Goal::Device { keep }, |pool| Goal::Pool { pool, keep });
+    if goal.excess(parts) == 0 {
+        return Ok(());
+    }
+    let awaits_graph =
+        |heap: &Slot| !heap.captures().is_empty() || heap.pending().bytes(Readiness::Parked) > 0;
+    if goal.heaps(parts).into_iter().any(|index| awaits_graph(&parts.pools.heaps().lock(index))) {
+        parts.driver.pause(GRAPH_NOTICE);
+    }
+    for pool in pool.clone().map_or_else(|| parts.pools.all(), |pool| vec![pool]) {
+        *pool.growth() = GrowthBudget::default();
+    }
+    reclaim(parts, goal, Patience::of(TRIM_WAIT))
+}
+
+pub fn everything(parts: &Parts, patience: Patience) -> Result<()> {
+    reclaim(parts, Goal::Device { keep: 0 }, patience)
+}
+
+/// Gives back what idle streams have finished with. The rest goes as later calls find it finished.
+pub fn released_pool(parts: &Parts, pool: &Pool) -> Result<()> {
+    let patience = Patience { may_drain: false, ..Patience::of(RELEASE_WAIT) };
+    reclaim(parts, Goal::Pool { pool, keep: 0 }, patience)
+}
+
+/// Follows a free of the block at `newest` that has left the heap with a [`cache_excess`].
+pub fn cache(parts: &Parts, heap: usize, newest: Address) -> Result<()> {
+    reclaim(parts, Goal::Cache { heap, newest }, Patience::of(PLAIN_FREE_WAIT))
+}
+
+/// How much more the heap has cached than its strategy allows.
+pub fn cache_excess(heap: &Slot) -> u64 {
+    let (held, options) = (heap.extents().bytes(), heap.pool().options());
+    match heap.strategy().reuse() {
+        _ if heap.order() == Order::Graph => 0,
+        Reuse::Split => 0,
+        Reuse::Never => held - heap.counts().live_bytes(),
+        Reuse::Whole => {
+            let longer =
+                |class| heap.ranges().holes(class, options.bin_largest.min(MAX_REQUEST) + 1);
+            let too_large =
+                SizeClass::BOTH.into_iter().flat_map(longer).map(|hole| heap.ranges()[hole].len);
+            (held - heap.counts().active_bytes())
+                .saturating_sub(options.bin_cache)
+                .max(too_large.sum())
+        }
+    }
+}
+
+/// Waits for the device, then gives back all memory and addresses, under live blocks too.
+pub fn dismantle(parts: &Parts) -> Result<()> {
+    parts.drain(&parts.pools.contexts())?;
+    let turn = parts.turns.alone();
+    let mut returns = Vec::new();
+    for mut heap in parts.pools.heaps().each() {
+        heap.abandon_work();
+        returns.extend(passed_mappings(&turn, &mut heap));
+        let extents = heap.remove_everything();
+        returns.extend(extents.into_iter().map(|extent| returned(parts, &heap, extent)));
+    }
+    drop(turn);
+    parts.memory.retry_refused()?;
+    parts.memory.finish_returns(parts.memory.begin_returns(returns))?;
+    parts.memory.close()
+}
+
+fn reclaim(parts: &Parts, goal: Goal<'_>, patience: Patience) -> Result<()> {
+    // What the driver refuses again stays listed, and must not hold up the rest.
+    let _ = parts.memory.retry_refused();
+    release_ready(parts, goal)?;
+    if patience.wait.is_zero() || goal.excess(parts) == 0 {
+        return Ok(());
+    }
+    let outstanding = Outstanding::fence(parts, goal, patience)?;
+    outstanding.wait(parts, patience.wait);
+    release_ready(parts, goal)
+}
+
+impl Goal<'_> {
+    fn excess(self, parts: &Parts) -> u64 {
+        match self {
+            Goal::Device { keep } => parts.memory.budget().reserved().saturating_sub(keep),
+            Goal::Pool { pool, keep } => pool.budget().reserved().saturating_sub(keep),
+            Goal::Cache { heap, .. } => cache_excess(&parts.pools.heaps().open(heap)),
+        }
+    }
+
+    fn heaps(self, parts: &Parts) -> Vec<usize> {
+        match self {
+            Goal::Device { .. } => (0..parts.pools.heaps().count()).collect(),
+            Goal::Pool { pool, .. } => parts.pools.heaps_of(pool.id()),
+            Goal::Cache { heap, .. } => vec![heap],
+        }
+    }
+}
+
+fn release_ready(parts: &Parts, goal: Goal<'_>) -> Result<()> {
+    tidy::bury_dead_contexts(parts);
+    let heaps = goal.heaps(parts);
+    // An old mapping that the driver refuses to remove is offered again, and holds up nothing.
+    let _ = tidy::heaps(parts, &heaps, Poll::Thorough);
+    loop {
+        let turn = parts.turns.shared();
+        let mut found: Vec<(HeapId, Idle)> = Vec::new();
+        let mut largest_cached = u64::MAX;
+        for heap in heaps.iter().map(|&index| parts.pools.heaps().open(index)) {
+            let ready = Idle::find_all(&heap, Looker::Driver)
+                .filter(|idle| idle.readiness == Readiness::Ready);
+            found.extend(ready.map(|idle| (heap.id(), idle)));
+            largest_cached = heap.pool().options().bin_largest;
+        }
+        found.sort_by_key(|(_, idle)| std::cmp::Reverse(idle.span.len));
+        if let Goal::Cache { newest, .. } = goal {
+            found.sort_by_key(|(_, idle)| {
+                (idle.span.len <= largest_cached, idle.span.contains(newest))
+            });
+        }
+        let returns = take_for_driver(parts, &turn, &found, goal.excess(parts));
+        let may_find_more = !returns.is_empty() && found.iter().any(|(_, idle)| idle.is_partial);
+        let batch = parts.memory.begin_returns(returns);
+        drop(turn);
+        parts.memory.finish_returns(batch)?;
+        if !may_find_more {
+            break;
+        }
+    }
+    heaps
+        .into_iter()
+        .filter(|&index| parts.pools.heaps().lock(index).is_spent())
+        .for_each(|index| parts.pools.vacate(index));
+    Ok(())
+}
+
+/// The frees that a trim waits for: those that came before it.
+#[derive(Default)]
+struct Outstanding {
+    stamps: Vec<(HeapId, Stamp)>,
+    holds: Vec<Hold>,
+}
+
+impl Outstanding {
+    /// Sees to it that every free so far will be found complete, given time.
+    fn fence(parts: &Parts, goal: Goal<'_>, patience: Patience) -> Result<Outstanding> {
+        let (mut outstanding, mut heaps) = (Outstanding::default(), Vec::new());
+        for index in goal.heaps(parts) {
+            let heap = parts.pools.heaps().open(index);
+            let (id, latest) = (heap.id(), heap.timeline().latest());
+            heaps.push(id);
+            outstanding.holds.extend(heap.pending().passing_holds().cloned());
+            if heap.order() != Order::Graph && !heap.timeline().is_settled() {
+                // No capture can be on the legacy stream, and a drain may block for long.
+                let is_legacy = heap.stream().handle == StreamHandle::LEGACY;
+                drop(heap);
+                fencing::fence_from_outside(parts, id, patience.accepts_race || is_legacy);
+                outstanding.stamps.push((id, latest));
+            }
+        }
+        if patience.may_drain {
+            // A free that has come since is not ours to drain for.
+            let is_later = |id: &HeapId| {
+                let heap = parts.pools.heaps().lock(id.index);
+                let own = outstanding.stamps.binary_search_by_key(&id.index, |(id, _)| id.index);
+                let is_fenced = own.map_or(true, |at| {
+                    heap.timeline().readiness(outstanding.stamps[at].1) <= Readiness::Late
+                });
+                is_fenced && heap.pending().bytes(Readiness::NeedsDrain) == 0
+            };
+            heaps.retain(|id| !is_later(id));
+            parts.drain(&cover_with_drain(parts, &heaps))?;
+        }
+        Ok(outstanding)
+    }
+
+    /// Polls rather than blocks in the driver, so that it can give up after `wait`.
+    fn wait(mut self, parts: &Parts, wait: Duration) {
+        let (start, backoff, mut has_waited) = (Instant::now(), Backoff::new(), false);
+        loop {
+            self.holds.retain(|hold| !hold.query());
+            self.stamps.retain(|&(id, stamp)| {
+                fencing::poll_timeline(parts, id.index);
+                parts
+                    .pools
+                    .heaps()
+                    .reopen(id)
+                    .is_some_and(|heap| !heap.timeline().has_passed(stamp))
+            });
+            if (self.holds.is_empty() && self.stamps.is_empty()) || start.elapsed() > wait {
+                return parts
+                    .memory
+                    .budget()
+                    .in_book(|book| book.count(Counter::HostWaits, has_waited.into()));
+            }
+            has_waited = true;
+            if backoff.is_completed() { parts.driver.pause(POLL_PAUSE) } else { backoff.snooze() }
+        }
+    }
+}

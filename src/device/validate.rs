@@ -1,0 +1,54 @@
+//! Rechecking a whole device against its own totals, for tests.
+
+use super::parts::Parts;
+use crate::heap::{self, Order};
+use crate::stats::Gauge;
+
+fn check(holds: bool, rule: &'static str) -> Result<(), &'static str> {
+    if holds { Ok(()) } else { Err(rule) }
+}
+
+/// Names the rule that is broken, if one is. No other call may be in progress.
+pub fn validate(parts: &Parts) -> Result<(), &'static str> {
+    let heaps = parts.pools.heaps();
+    let (mut held, mut mapped, mut live, mut in_use) = (0, 0, 0, 0);
+    for heap in heaps.each() {
+        heap::validate(&heap)?;
+        check(!heap.has_visitors(), "no visit outlasts its call")?;
+        for extent in heap.extents().iter() {
+            let owners = [extent.span.start, extent.span.end() - 1]
+                .map(|at| parts.memory.directory().owner(at));
+            check(
+                owners == [Some(parts.owner(heap.index())); 2],
+                "the directory knows every extent",
+            )?;
+            held += if extent.is_asleep() { 0 } else { extent.span.len };
+        }
+        if heap.strategy().has_pages() {
+            mapped += heap.extents().bytes() + heap.old_mapping_bytes();
+        }
+        live += heap.counts().live_bytes();
+        in_use += usize::from(heap.order() != Order::Vacant);
+    }
+    let mut listed = 0;
+    for pool in parts.pools.all() {
+        let mut family_held = 0;
+        for heap in parts.pools.heaps_of(pool.id()).into_iter().map(|index| heaps.open(index)) {
+            check(
+                heap.pool().id() == pool.id() && heap.order() != Order::Vacant,
+                "a pool lists its own heaps",
+            )?;
+            family_held += if heap.order() == Order::Graph { 0 } else { heap.extents().bytes() };
+            listed += 1;
+        }
+        check(heaps.figures_of(&pool).held == family_held, "a pool's total is its heaps'")?;
+    }
+    check(listed == in_use, "every heap is in a pool")?;
+    let counted = heaps.account().read(
+        |index| heaps.lock(index),
+        false,
+        |totals| totals.current(Gauge::AllocatedBytes),
+    );
+    check(counted == live, "the ledgers count the blocks")?;
+    parts.memory.validate(held, mapped)
+}

@@ -1,0 +1,123 @@
+//! The driver's units of memory under one heap. An extent moves, or goes back, whole.
+
+use std::collections::BTreeMap;
+
+use crate::memory::{Backing, Extent};
+use crate::units::{Address, SizeClass, Span};
+
+#[derive(Debug, Default)]
+pub struct Extents {
+    by_start: BTreeMap<Address, Extent>,
+    /// The total length, by size class.
+    bytes: [u64; 2],
+    /// Ranges whose extents stay where they are.
+    anchors: Vec<Span>,
+}
+
+impl Extents {
+    pub fn is_empty(&self) -> bool {
+        self.by_start.is_empty()
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.bytes[0] + self.bytes[1]
+    }
+
+    pub fn bytes_of(&self, class: SizeClass) -> u64 {
+        self.bytes[class as usize]
+    }
+
+    pub fn insert(&mut self, extent: Extent) {
+        self.bytes[extent.class as usize] += extent.span.len;
+        self.by_start.insert(extent.span.start, extent);
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Extent> {
+        self.by_start.values()
+    }
+
+    /// The extents that lie wholly in `span`, in address order.
+    pub fn within(&self, span: Span) -> impl DoubleEndedIterator<Item = &Extent> {
+        let starting = self.by_start.range(span.start..span.end()).map(|(_, extent)| extent);
+        starting.filter(move |extent| extent.span.end() <= span.end())
+    }
+
+    /// The part of `span` that whole extents cover, in logarithmic time.
+    pub fn whole_part(&self, span: Span) -> Option<Span> {
+        let mut within = self.within(span);
+        let first = within.next()?.span;
+        let last = within.next_back().map_or(first, |extent| extent.span);
+        Some(Span::between(first.start, last.end()))
+    }
+
+    /// The extents that hold any part of `span`, in address order.
+    pub fn under(&self, span: Span) -> impl Iterator<Item = &Extent> {
+        let first =
+            self.by_start.range(..=span.start).next_back().map_or(span.start, |(&at, _)| at);
+        let near = self.by_start.range(first..span.end()).map(|(_, extent)| extent);
+        near.filter(move |extent| extent.span.overlaps(span))
+    }
+
+    /// The fewest extents at one end of `span` that add up to `len`, or all of them.
+    pub fn end_of(&self, span: Span, len: u64, from_top: bool) -> Span {
+        let mut spans = self.within(span).map(|extent| extent.span);
+        let part = if from_top {
+            spans.rev().map(|lowest| Span::between(lowest.start, span.end())).find(|s| s.len >= len)
+        } else {
+            spans
+                .find(|top| top.end() - span.start >= len)
+                .map(|top| Span::between(span.start, top.end()))
+        };
+        part.unwrap_or(span)
+    }
+
+    /// The first stretch of whole extents in `span` that are all `is_wanted`.
+    pub fn first_stretch(&self, span: Span, is_wanted: impl Fn(Span) -> bool) -> Option<Span> {
+        let spans = self.within(span).map(|extent| extent.span);
+        let stretch =
+            spans.skip_while(|&span| !is_wanted(span)).take_while(|&span| is_wanted(span));
+        stretch.reduce(|first, last| Span::between(first.start, last.end()))
+    }
+
+    pub fn is_asleep_under(&self, span: Span) -> bool {
+        self.under(span).any(Extent::is_asleep)
+    }
+
+    pub fn add_anchor(&mut self, span: Span) {
+        self.anchors.push(span);
+    }
+
+    /// False if there is no such anchor.
+    pub fn remove_anchor(&mut self, span: Span) -> bool {
+        let position = self.anchors.iter().position(|&anchor| anchor == span);
+        position.map(|position| self.anchors.swap_remove(position)).is_some()
+    }
+
+    pub fn has_anchors(&self) -> bool {
+        !self.anchors.is_empty()
+    }
+
+    pub fn is_anchored(&self, span: Span) -> bool {
+        self.anchors.iter().any(|anchor| anchor.overlaps(span))
+    }
+
+    pub fn remove_all(&mut self) -> Vec<Extent> {
+        std::mem::take(self).by_start.into_values().collect()
+    }
+
+    pub fn remove_within(&mut self, span: Span) -> Vec<Extent> {
+        let starts: Vec<Address> = self.within(span).map(|extent| extent.span.start).collect();
+        let removed: Vec<Extent> =
+            starts.iter().filter_map(|start| self.by_start.remove(start)).collect();
+        for extent in &removed {
+            self.bytes[extent.class as usize] -= extent.span.len;
+        }
+        removed
+    }
+
+    /// Gives the extent at `start` another backing, and returns the old one.
+    pub fn swap_backing(&mut self, start: Address, backing: Backing) -> Backing {
+        let extent = self.by_start.get_mut(&start).expect("the caller listed this extent");
+        std::mem::replace(&mut extent.backing, backing)
+    }
+}

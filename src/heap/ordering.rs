@@ -1,0 +1,99 @@
+//! Whose order a heap follows, and what the driver must confirm before a call relies on that.
+
+use crate::driver::Driver;
+use crate::order::Stream;
+use crate::units::StreamHandle;
+
+/// When a heap's holes may be used again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Order {
+    /// At once, by its stream, which can be fenced later.
+    Attached { announces_captures: bool },
+    /// At once, by its stream, which can be fenced only in a call that names it.
+    Plain,
+    /// By anyone: a range becomes a hole only when the device has finished with it.
+    Completed,
+    /// By its captures alone. Its pages stay where they are while a graph may replay.
+    Graph,
+    /// By no stream of its own: other heaps take its memory as that comes free.
+    Orphan,
+    /// It has no memory, and its slot is free.
+    Vacant,
+}
+
+/// The work that comes before a free.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FreeOrder {
+    /// That of the allocating stream.
+    Allocating,
+    On(StreamHandle),
+    /// None.
+    Idle,
+}
+
+/// A question for the driver, which is asked under no lock.
+#[derive(Clone, Copy, Debug)]
+pub enum StreamCheck {
+    None,
+    NotCapturing,
+    /// The stream is not capturing and has this id.
+    SameStream(u64),
+    /// The thread's context has this id.
+    SameContext(u64),
+}
+
+impl StreamCheck {
+    #[inline(always)]
+    pub fn passes(self, driver: &dyn Driver, stream: StreamHandle) -> bool {
+        match self {
+            StreamCheck::None => true,
+            StreamCheck::NotCapturing => driver.is_eager(stream),
+            StreamCheck::SameStream(id) => driver.is_eager_with_id(stream, id),
+            StreamCheck::SameContext(id) => driver.current_context_id() == id,
+        }
+    }
+}
+
+impl Order {
+    /// The order of a heap that follows `stream`.
+    pub fn of(stream: &Stream) -> Order {
+        let attached = |announces_captures| Order::Attached { announces_captures };
+        stream.announces_captures().map_or(Order::Plain, attached)
+    }
+
+    pub fn follows_a_stream(self) -> bool {
+        matches!(self, Order::Attached { .. } | Order::Plain)
+    }
+
+    /// What shows that a free is in the order of `stream`, the heap's own. `None` if nothing can.
+    #[inline(always)]
+    pub fn check_for_free(
+        self,
+        stream: &Stream,
+        free: FreeOrder,
+        has_announced_capture: impl FnOnce() -> bool,
+    ) -> Option<StreamCheck> {
+        let is_named = match free {
+            FreeOrder::Allocating => false,
+            FreeOrder::On(handle) if handle == stream.handle => true,
+            FreeOrder::On(_) | FreeOrder::Idle => return None,
+        };
+        match self {
+            Order::Attached { .. } if stream.handle == StreamHandle::LEGACY => {
+                Some(match is_named {
+                    true => StreamCheck::SameContext(stream.context.handle.id),
+                    false => StreamCheck::None,
+                })
+            }
+            Order::Attached { announces_captures: true } if !has_announced_capture() => {
+                Some(StreamCheck::None)
+            }
+            Order::Attached { .. } => Some(StreamCheck::NotCapturing),
+            Order::Plain if !stream.is_reachable() => None,
+            // The handle may belong to a newer stream by now.
+            Order::Plain if is_named => stream.id.map(StreamCheck::SameStream),
+            Order::Plain => Some(StreamCheck::NotCapturing),
+            Order::Completed | Order::Graph | Order::Orphan | Order::Vacant => None,
+        }
+    }
+}

@@ -1,0 +1,505 @@
+//! A heap's state, and the verbs that change it. They keep its ranges, extents, pending frees and
+//! counts in step.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::counts::Counts;
+use super::extents::Extents;
+use super::free_log::FreeLog;
+use super::notes::{Guests, Notes};
+use super::ordering::Order;
+use super::pending::{Pending, PendingList};
+use crate::memory::{Backing, Extent};
+use crate::order::{Capture, Hold, PlannedFence, Stream, ThreadId, Timeline};
+use crate::policy::tuning::PROTECTED_SEGMENT;
+use crate::policy::{BlockSpec, Need, Reuse, Strategy, is_worth_a_fence};
+use crate::range::{Label, NodeId, Ranges, Stamp, State};
+use crate::stats::Member;
+use crate::units::{Address, MIN_ALIGNMENT, SizeClass, Span, StreamHandle};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Users {
+    Nobody,
+    Only(ThreadId),
+    Many,
+}
+
+pub struct Heap {
+    order: Order,
+    strategy: Strategy,
+    /// Another heap found memory here that no fence covered.
+    wants_fence: bool,
+    stream: Arc<Stream>,
+    ranges: Ranges,
+    counts: Counts,
+    timeline: Timeline,
+    free_log: FreeLog,
+    extents: Extents,
+    pending: PendingList,
+    /// Where moved pages were, to unmap once the stream has passed the stamp.
+    old_mappings: Vec<(Span, Stamp)>,
+    guests: Guests,
+    /// For the marked blocks.
+    notes: HashMap<NodeId, Notes>,
+    /// The graphs that keep an [`Order::Graph`] heap in place.
+    captures: Vec<Arc<Capture>>,
+    users: Users,
+}
+
+/// A new block, and whether a ledger must now find the quota for it.
+pub struct Placed {
+    pub block: Span,
+    pub node: NodeId,
+    pub is_overdrawn: bool,
+}
+
+impl Heap {
+    pub fn new(stream: Arc<Stream>, order: Order, strategy: Strategy, counts: Counts) -> Heap {
+        Heap {
+            order,
+            wants_fence: false,
+            stream,
+            ranges: Ranges::new(strategy.has_pages()),
+            strategy,
+            counts,
+            timeline: Timeline::default(),
+            free_log: FreeLog::default(),
+            extents: Extents::default(),
+            pending: PendingList::default(),
+            old_mappings: Vec::new(),
+            guests: Guests::default(),
+            notes: HashMap::new(),
+            captures: Vec::new(),
+            users: Users::Nobody,
+        }
+    }
+
+    // Views.
+
+    #[inline(always)]
+    pub fn order(&self) -> Order {
+        self.order
+    }
+
+    #[inline(always)]
+    pub fn stream(&self) -> &Arc<Stream> {
+        &self.stream
+    }
+
+    pub fn strategy(&self) -> &Strategy {
+        &self.strategy
+    }
+
+    pub fn ranges(&self) -> &Ranges {
+        &self.ranges
+    }
+
+    pub fn extents(&self) -> &Extents {
+        &self.extents
+    }
+
+    pub fn timeline(&self) -> &Timeline {
+        &self.timeline
+    }
+
+    pub fn pending(&self) -> &PendingList {
+        &self.pending
+    }
+
+    pub fn counts(&self) -> &Counts {
+        &self.counts
+    }
+
+    pub fn notes(&self) -> &HashMap<NodeId, Notes> {
+        &self.notes
+    }
+
+    pub fn captures(&self) -> &[Arc<Capture>] {
+        &self.captures
+    }
+
+    pub(super) fn guest_blocks(&self) -> u64 {
+        self.guests.blocks()
+    }
+
+    pub fn stream_of(&self, block: NodeId) -> &Arc<Stream> {
+        self.guests.stream(self.ranges[block].label.stream).unwrap_or(&self.stream)
+    }
+
+    pub fn old_mapping_bytes(&self) -> u64 {
+        self.old_mappings.iter().map(|(span, _)| span.len).sum()
+    }
+
+    pub fn has_old_mappings(&self) -> bool {
+        !self.old_mappings.is_empty()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.extents.is_empty() && !self.has_old_mappings()
+    }
+
+    /// Whether the stream has passed every free in `span`, though perhaps not the rest of its hole.
+    pub(super) fn has_finished_with(&self, span: Span) -> bool {
+        self.free_log.is_finished(span, &self.timeline)
+    }
+
+    /// Plain allocations belong to one context; pages to none.
+    pub fn can_serve(&self, stream: &Stream) -> bool {
+        self.strategy.has_pages() || self.stream.context.handle.id == stream.context.handle.id
+    }
+
+    // Who uses it.
+
+    pub fn set_order(&mut self, order: Order) {
+        self.order = order;
+    }
+
+    pub fn note_user(&mut self) {
+        let me = Users::Only(ThreadId::current());
+        self.users = if self.users == Users::Nobody || self.users == me { me } else { Users::Many };
+    }
+
+    pub fn is_this_threads(&self) -> bool {
+        self.users == Users::Only(ThreadId::current())
+    }
+
+    pub fn join_capture(&mut self, capture: Arc<Capture>) {
+        if self.captures.iter().rev().all(|known| known.id != capture.id) {
+            self.captures.push(capture);
+        }
+    }
+
+    pub fn drop_ended_captures(&mut self) {
+        self.captures.retain(|capture| !capture.is_gone());
+    }
+
+    pub fn members(&mut self) -> impl Iterator<Item = &mut Member> {
+        self.counts.members()
+    }
+
+    // Making blocks.
+
+    /// Places a block in a hole that the heap already has.
+    #[inline(always)]
+    pub fn place(&mut self, spec: &BlockSpec) -> Option<Placed> {
+        if !self.strategy.has_pages() || spec.alignment != MIN_ALIGNMENT || spec.is_padded {
+            return self.place_unusual(*spec);
+        }
+        let len = (spec.bytes + MIN_ALIGNMENT - 1) & !(MIN_ALIGNMENT - 1);
+        let (class, label) = (SizeClass::of(len), self.label(spec));
+        let kept = if class == SizeClass::Small { self.ranges.reuse(len, label) } else { None };
+        let node = kept.or_else(|| self.ranges.place_by_fit(class, len, label))?;
+        Some(self.count_block(node))
+    }
+
+    #[inline(never)]
+    fn place_unusual(&mut self, spec: BlockSpec) -> Option<Placed> {
+        let need = self.strategy.need(&spec, false);
+        let Need { class, hole_len, .. } = need;
+        let hole = match self.strategy.reuse() {
+            Reuse::Split => self.ranges.good_fit(class, hole_len).filter(|&hole| {
+                self.strategy.has_pages()
+                    || self.ranges[hole].len <= PROTECTED_SEGMENT.max(8 * hole_len)
+                    || !self.ranges.is_whole_run(hole)
+            }),
+            Reuse::Whole => self.ranges.whole_fit(class, hole_len),
+            Reuse::Never => None,
+        }?;
+        self.reserve_bookkeeping().then(|| self.place_in(hole, &spec, need))
+    }
+
+    /// Whether the host has the memory to describe another block.
+    pub fn reserve_bookkeeping(&mut self) -> bool {
+        self.ranges.reserve()
+    }
+
+    /// Any hole of `class` that will do and that `is_usable`, however long the search.
+    pub fn search(
+        &self,
+        class: SizeClass,
+        need: Need,
+        is_usable: impl Fn(Stamp) -> bool,
+    ) -> Option<NodeId> {
+        self.ranges.holes(class, need.hole_len).find(|&hole| {
+            let node = &self.ranges[hole];
+            let is_whole = || node.len == need.hole_len && self.ranges.is_whole_run(hole);
+            is_usable(node.stamp) && (self.strategy.reuse() == Reuse::Split || is_whole())
+        })
+    }
+
+    /// Places a block at the low end of `hole`.
+    pub fn place_in(&mut self, hole: NodeId, spec: &BlockSpec, need: Need) -> Placed {
+        let mut start = self.ranges[hole].start;
+        if spec.alignment > MIN_ALIGNMENT {
+            start = Address(start.0.next_multiple_of(spec.alignment));
+        }
+        self.place_at(hole, Span { start, len: need.block_len }, spec)
+    }
+
+    pub fn place_at(&mut self, hole: NodeId, span: Span, spec: &BlockSpec) -> Placed {
+        let node = self.ranges.place_at(hole, span, self.label(spec));
+        self.count_block(node)
+    }
+
+    #[inline(always)]
+    fn label(&self, spec: &BlockSpec) -> Label {
+        Label { requested: spec.bytes, stream: self.stream.serial, tag: spec.tag }
+    }
+
+    #[inline(always)]
+    fn count_block(&mut self, id: NodeId) -> Placed {
+        let node = &self.ranges[id];
+        let (class, requested, block) = (node.class, node.label.requested, node.span());
+        Placed { block, node: id, is_overdrawn: !self.counts.allocate(class, requested, block.len) }
+    }
+
+    /// Makes `stream`, which need not be the heap's own, the stream of a block just placed.
+    pub fn assign_stream(&mut self, block: NodeId, stream: &Arc<Stream>) {
+        if !Arc::ptr_eq(stream, &self.stream) {
+            self.ranges.relabel(block, stream.serial);
+            self.guests.add_block(stream);
+        }
+    }
+
+    pub fn notes_mut(&mut self, block: NodeId) -> &mut Notes {
+        self.ranges.mark(block);
+        self.notes.entry(block).or_default()
+    }
+
+    /// The blocks' contents are about to be dropped.
+    pub fn forget_guards(&mut self) {
+        self.notes.values_mut().for_each(|notes| notes.is_guarded = false);
+    }
+
+    // Freeing them.
+
+    /// The block at `address`, if freeing it takes no more than the order of the heap's stream.
+    #[inline(always)]
+    pub fn usual_block(&self, address: Address) -> Option<NodeId> {
+        self.ranges.find_block(address).filter(|&block| {
+            let node = &self.ranges[block];
+            !node.marked
+                && node.label.stream == self.stream.serial
+                && self.strategy.reuse() == Reuse::Split
+        })
+    }
+
+    /// Whether a [`Heap::usual_block`] is still one, after the heap has been unlocked.
+    #[inline(always)]
+    pub fn is_still_usual(&self, block: NodeId, address: Address) -> bool {
+        self.ranges.get(block).is_some_and(|node| {
+            node.state == State::Live
+                && node.start == address
+                && !node.marked
+                && node.label.stream == self.stream.serial
+        })
+    }
+
+    /// Whether the free of `block` on the heap's stream should record a fence.
+    #[inline(always)]
+    pub fn needs_fence(&self, block: NodeId, has_siblings: impl FnOnce() -> bool) -> bool {
+        let node = &self.ranges[block];
+        self.order == Order::Plain
+            || self.wants_fence
+            || (node.class == SizeClass::Large
+                && has_siblings()
+                && is_worth_a_fence(node.len, || self.ranges.merged_len(block)))
+    }
+
+    /// Frees a [`Heap::usual_block`], with the stamp of a planned fence if it has one.
+    #[inline(always)]
+    pub fn free_usual(&mut self, block: NodeId, stamp: Option<Stamp>) {
+        let stamp = stamp.unwrap_or_else(|| self.timeline.stamp());
+        let node = &self.ranges[block];
+        let (class, requested, span) = (node.class, node.label.requested, node.span());
+        self.counts.free_and_deactivate(class, requested, span.len);
+        self.free_log.note(span, stamp);
+        if class == SizeClass::Small && self.strategy.has_pages() {
+            self.ranges.keep(block, stamp);
+        } else {
+            self.ranges.free(block, stamp);
+        }
+    }
+
+    /// Makes holes of the small blocks that were kept whole. Any look at holes must follow this.
+    pub fn merge_recent(&mut self) {
+        self.ranges.merge_recent();
+    }
+
+    /// Ends a block and counts its free. Its range stays set aside until [`Heap::release_ended`].
+    pub fn end_block(&mut self, id: NodeId) -> Notes {
+        let node = self.ranges[id];
+        self.ranges.end(id);
+        self.counts.free(node.class, node.label.requested, node.len);
+        if node.label.stream != self.stream.serial {
+            self.guests.remove_block(node.label.stream);
+        }
+        node.marked.then(|| self.notes.remove(&id)).flatten().unwrap_or_default()
+    }
+
+    /// Puts the free of an ended block in the order of the heap's stream.
+    pub fn stamp_ended(&mut self, node: NodeId) {
+        let stamp = self.timeline.stamp();
+        self.ranges.restamp(node, stamp);
+        self.free_log.note(self.ranges[node].span(), stamp);
+    }
+
+    /// Makes an ended block a hole, or pending if it has `holds`. Returns whether the pending
+    /// ranges are due to be polled.
+    pub fn release_ended(&mut self, node: NodeId, holds: Vec<Hold>) -> bool {
+        let (class, len) = (self.ranges[node].class, self.ranges[node].len);
+        if !holds.is_empty() {
+            return self.pending.push(node, len, holds);
+        }
+        self.counts.deactivate(class, len);
+        self.ranges.release(node, Stamp::default());
+        false
+    }
+
+    /// Makes holes of the pending ranges that, as of the last poll, nothing holds any more.
+    pub fn collect_pending(&mut self) {
+        let Heap { pending, ranges, counts, .. } = self;
+        pending.collect(|entry| {
+            if entry.is_active {
+                counts.deactivate(ranges[entry.node].class, entry.len);
+            }
+            ranges.release(entry.node, Stamp::default());
+        });
+    }
+
+    fn remove_pending(&mut self, serial: u64, node: NodeId) -> Option<Pending> {
+        let entry = self.pending.remove(serial, node)?;
+        if entry.is_active {
+            self.counts.deactivate(self.ranges[node].class, entry.len);
+        }
+        Some(entry)
+    }
+
+    /// Makes a hole of a pending range that the heap's stream has been made to wait for. Returns
+    /// that hole and the range's other holds, or `None` if another thread was quicker.
+    pub fn release_pending(&mut self, serial: u64, node: NodeId) -> Option<(NodeId, Vec<Hold>)> {
+        let entry = self.remove_pending(serial, node)?;
+        self.stamp_ended(node);
+        Some((self.ranges.release(node, Stamp::default()), entry.holds))
+    }
+
+    // Fences.
+
+    /// Plans a fence over all frees so far, and over whatever the stream was just made to wait for.
+    pub fn plan_prompt_fence(&mut self) -> PlannedFence {
+        self.wants_fence = false;
+        self.timeline.stamp();
+        self.timeline.plan_fence(true, self.may_be_a_dead_streams())
+    }
+
+    /// Plans a fence for the frees that have none, if there are any.
+    pub fn plan_late_fence(&mut self) -> Option<PlannedFence> {
+        let follows_last = self.may_be_a_dead_streams();
+        self.timeline.has_unfenced().then(|| self.timeline.plan_fence(false, follows_last))
+    }
+
+    /// With no id, its fences may be those of a destroyed stream that had the same handle.
+    pub fn may_be_a_dead_streams(&self) -> bool {
+        self.order == Order::Plain
+            && self.stream.id.is_none()
+            && self.stream.handle != StreamHandle::LEGACY
+    }
+
+    /// Has the stream's next free record the fence that could not be recorded from outside.
+    pub fn ask_for_fence(&mut self) {
+        self.wants_fence = self.timeline.has_unfenced();
+    }
+
+    pub fn timeline_mut(&mut self) -> &mut Timeline {
+        &mut self.timeline
+    }
+
+    // Gaining and losing memory.
+
+    /// Adds `extents`, which are side by side and safe to use after `stamp`. Returns their hole.
+    pub fn add_extents(&mut self, extents: Vec<Extent>, stamp: Stamp) -> NodeId {
+        let len = extents.iter().map(|extent| extent.span.len).sum();
+        let (span, class) = (Span { start: extents[0].span.start, len }, extents[0].class);
+        extents.into_iter().for_each(|extent| self.extents.insert(extent));
+        self.free_log.note(span, stamp);
+        match self.strategy.has_pages() {
+            true => self.ranges.add_joined(span, class, stamp),
+            false => self.ranges.add_apart(span, class, stamp),
+        }
+    }
+
+    /// Removes the whole extents of `span` from a hole, or from the pending range with `serial`.
+    pub(super) fn cut_out(&mut self, node: NodeId, serial: Option<u64>, span: Span) -> Vec<Extent> {
+        let pending = serial.and_then(|serial| self.remove_pending(serial, node));
+        if pending.is_none() {
+            self.ranges.hold(node);
+        }
+        for node in self.ranges.cut(node, span) {
+            match &pending {
+                Some(Pending { serial, holds, .. }) => {
+                    let (serial, len, holds) = (*serial, self.ranges[node].len, holds.clone());
+                    self.pending.insert(Pending { serial, node, len, holds, is_active: false });
+                }
+                None => drop(self.ranges.release(node, Stamp::default())),
+            }
+        }
+        self.extents.remove_within(span)
+    }
+
+    /// Keeps a hole from being used or merged until [`Heap::put_back`].
+    pub fn set_aside(&mut self, hole: NodeId) {
+        self.ranges.hold(hole);
+    }
+
+    pub fn put_back(&mut self, hole: NodeId) {
+        self.ranges.release(hole, Stamp::default());
+    }
+
+    pub fn add_old_mapping(&mut self, span: Span, stamp: Stamp) {
+        self.old_mappings.push((span, stamp));
+    }
+
+    /// The old mappings that the stream had passed at the last poll.
+    pub fn take_passed_mappings(&mut self) -> Vec<Span> {
+        let passed =
+            self.old_mappings.extract_if(.., |(_, stamp)| self.timeline.has_passed(*stamp));
+        passed.map(|(span, _)| span).collect()
+    }
+
+    pub fn swap_backing(&mut self, start: Address, backing: Backing) -> Backing {
+        self.extents.swap_backing(start, backing)
+    }
+
+    pub fn add_anchor(&mut self, span: Span) {
+        self.extents.add_anchor(span);
+    }
+
+    /// False if there is no such anchor.
+    pub fn remove_anchor(&mut self, span: Span) -> bool {
+        self.extents.remove_anchor(span)
+    }
+
+    /// Declares all queued work and graphs gone, as they are once their context is.
+    pub fn abandon_work(&mut self) {
+        self.timeline.abandon();
+        self.captures.clear();
+    }
+
+    /// Ends every block, and gives up all extents.
+    pub fn remove_everything(&mut self) -> Vec<Extent> {
+        let inactive = self.pending.remove_all().into_iter().filter(|entry| !entry.is_active);
+        let inactive: Vec<_> = inactive.map(|entry| entry.node).collect();
+        for id in self.ranges.walk().map(|(_, id)| id).collect::<Vec<_>>() {
+            let node = self.ranges[id];
+            if node.state == State::Live {
+                self.end_block(id);
+            }
+            if node.state != State::Free && !inactive.contains(&id) {
+                self.counts.deactivate(node.class, node.len);
+            }
+        }
+        self.ranges = Ranges::new(self.strategy.has_pages());
+        self.extents.remove_all()
+    }
+}

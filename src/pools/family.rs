@@ -1,0 +1,91 @@
+//! A pool's running summary of its heaps, so that an allocation visits only those that have
+//! changed or have memory to give, however many there are.
+
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use crate::sync::SpinLock;
+
+/// The figures of one heap, or their sum. Heaps of graphs give no memory to others, and count only
+/// in `awaiting_drain`.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub struct Figures {
+    pub heaps: u64,
+    /// Those that still serve requests.
+    pub serving: u64,
+    pub held: u64,
+    pub live: u64,
+    pub active: u64,
+    /// How many blocks they have ever made.
+    pub allocations: u64,
+    /// The bytes of frees that only a drain can release.
+    pub awaiting_drain: u64,
+    /// The slack that they have earned.
+    pub slack: u64,
+}
+
+impl Figures {
+    fn replace(&mut self, old: Figures, new: Figures) {
+        self.heaps = self.heaps + new.heaps - old.heaps;
+        self.serving = self.serving + new.serving - old.serving;
+        self.held = self.held + new.held - old.held;
+        self.live = self.live + new.live - old.live;
+        self.active = self.active + new.active - old.active;
+        self.allocations = self.allocations + new.allocations - old.allocations;
+        self.awaiting_drain = self.awaiting_drain + new.awaiting_drain - old.awaiting_drain;
+        self.slack = self.slack + new.slack - old.slack;
+    }
+}
+
+#[derive(Default)]
+pub struct Family {
+    state: SpinLock<State>,
+    /// A copy of the total, for frees to read under no lock.
+    serving: AtomicU64,
+}
+
+#[derive(Default)]
+struct State {
+    total: Figures,
+    /// Heaps whose cached calls are not in the total yet.
+    changed: Vec<usize>,
+    /// Heaps that may have idle extents, longest-standing first.
+    donors: VecDeque<usize>,
+}
+
+impl Family {
+    /// As of each heap's last report.
+    pub fn total(&self) -> Figures {
+        self.state.lock().total
+    }
+
+    #[inline]
+    pub fn has_several_serving(&self) -> bool {
+        self.serving.load(Ordering::Relaxed) > 1
+    }
+
+    pub fn donors(&self) -> Vec<usize> {
+        self.state.lock().donors.iter().copied().collect()
+    }
+
+    pub(super) fn report(&self, old: Figures, new: Figures, new_donor: Option<usize>) {
+        let mut state = self.state.lock();
+        state.total.replace(old, new);
+        state.donors.extend(new_donor);
+        if old.serving != new.serving {
+            self.serving.store(state.total.serving, Ordering::Relaxed);
+        }
+    }
+
+    pub(super) fn remove_donor(&self, heap: usize) {
+        self.state.lock().donors.retain(|&donor| donor != heap);
+    }
+
+    pub(super) fn add_changed(&self, heap: usize) {
+        self.state.lock().changed.push(heap);
+    }
+
+    pub(super) fn take_changed(&self) -> Vec<usize> {
+        std::mem::take(&mut self.state.lock().changed)
+    }
+}

@@ -1,0 +1,181 @@
+//! All heaps of a device, each under a lock of its own.
+
+use std::collections::VecDeque;
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+
+use crossbeam_utils::CachePadded;
+
+use super::family::Figures;
+use super::pool::Pool;
+use super::slot::Slot;
+use crate::stats::Account;
+use crate::sync::{SpinGuard, SpinLock, wait_until};
+use crate::units::Span;
+
+#[derive(Default)]
+pub struct Heaps {
+    /// Slots are reused but never removed, so an index is always valid.
+    slots: boxcar::Vec<CachePadded<SpinLock<Slot>>>,
+    /// The heaps that need tidying, the one that has waited longest first.
+    untidy: SpinLock<VecDeque<usize>>,
+    /// The device's statistics.
+    account: Arc<Account>,
+}
+
+/// Names one heap for good, where an index names whichever heap has that slot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct HeapId {
+    pub index: usize,
+    predecessors: u64,
+}
+
+/// A locked heap in which every freed range is a hole or pending. Unlocking it tells its pool what
+/// has changed.
+pub struct HeapGuard<'a> {
+    slot: SpinGuard<'a, Slot>,
+    heaps: &'a Heaps,
+}
+
+/// While it lives, the heap keeps its slot, its pool stays awake and its stream is not destroyed.
+pub struct Visit<'a> {
+    heaps: &'a Heaps,
+    index: usize,
+}
+
+impl Heaps {
+    pub fn count(&self) -> usize {
+        self.slots.count()
+    }
+
+    pub fn account(&self) -> &Arc<Account> {
+        &self.account
+    }
+
+    /// For the cached path, which calls [`Slot::note_change`] itself, and for reading statistics,
+    /// which must not change where later blocks go.
+    #[inline(always)]
+    pub fn lock(&self, index: usize) -> SpinGuard<'_, Slot> {
+        self.slots[index].lock()
+    }
+
+    pub fn open(&self, index: usize) -> HeapGuard<'_> {
+        let mut slot = self.lock(index);
+        slot.merge_recent();
+        HeapGuard { slot, heaps: self }
+    }
+
+    /// The heap, unless another has taken its slot.
+    pub fn reopen(&self, id: HeapId) -> Option<HeapGuard<'_>> {
+        Some(self.open(id.index)).filter(|heap| heap.id() == id)
+    }
+
+    /// Each heap in turn.
+    pub fn each(&self) -> impl Iterator<Item = HeapGuard<'_>> {
+        (0..self.count()).map(|index| self.open(index))
+    }
+
+    /// The caller holds the table's lock, so the slot's index is [`Heaps::count`].
+    pub(super) fn push(&self, slot: Slot) {
+        self.slots.push(CachePadded::new(SpinLock::new(slot)));
+    }
+
+    /// The sum over the pool's heaps. It visits only those that have changed.
+    pub fn figures_of(&self, pool: &Pool) -> Figures {
+        for index in pool.family().take_changed() {
+            self.open(index).unlist_as_changed();
+        }
+        pool.family().total()
+    }
+
+    /// Up to `most` heaps that need tidying. Those that still do afterwards list themselves again.
+    pub fn take_untidy(&self, most: usize) -> Vec<usize> {
+        let mut untidy = self.untidy.lock();
+        let count = most.min(untidy.len());
+        let taken: Vec<usize> = untidy.drain(..count).collect();
+        drop(untidy);
+        taken.iter().for_each(|&index| self.lock(index).unlist_as_untidy());
+        taken
+    }
+
+    /// The caller holds no lock, and has seen to it that no new visits begin.
+    pub fn wait_for_visitors(&self, id: HeapId) {
+        wait_until(|| self.reopen(id).is_none_or(|heap| !heap.has_visitors()));
+    }
+
+    /// Finds the quota for an allocation that has overdrawn a ledger of `heap`, and unlocks it.
+    #[inline(never)]
+    pub fn cover_overdraft(&self, mut heap: impl DerefMut<Target = Slot>) {
+        let try_lock = |index: usize| self.slots[index].try_lock();
+        let mut unsettled = [None, None];
+        for (account, member) in unsettled.iter_mut().zip(heap.members()) {
+            *account = (!member.borrow(try_lock)).then(|| member.account().clone());
+        }
+        drop(heap);
+        unsettled.iter().flatten().for_each(|account| account.settle(|index| self.lock(index)));
+    }
+}
+
+impl<'a> HeapGuard<'a> {
+    pub fn id(&self) -> HeapId {
+        HeapId { index: self.index(), predecessors: self.predecessors() }
+    }
+
+    /// Unlocks the heap and runs `action`, with the memory under `span` kept where it is.
+    pub fn while_anchored<T>(mut self, span: Span, action: impl FnOnce() -> T) -> T {
+        self.add_anchor(span);
+        let (heaps, id) = (self.heaps, self.id());
+        drop(self);
+        let outcome = action();
+        heaps.reopen(id).map(|mut heap| heap.unanchor(span));
+        outcome
+    }
+
+    pub(super) fn visit(&mut self) -> Visit<'a> {
+        self.begin_visit();
+        Visit { heaps: self.heaps, index: self.index() }
+    }
+}
+
+impl Deref for HeapGuard<'_> {
+    type Target = Slot;
+    fn deref(&self) -> &Slot {
+        &self.slot
+    }
+}
+
+impl DerefMut for HeapGuard<'_> {
+    fn deref_mut(&mut self) -> &mut Slot {
+        &mut self.slot
+    }
+}
+
+impl Drop for HeapGuard<'_> {
+    fn drop(&mut self) {
+        // A panic may have left the figures in any state.
+        if std::thread::panicking() {
+            return;
+        }
+        self.slot.report();
+        if self.slot.list_if_untidy() {
+            self.heaps.untidy.lock().push_back(self.slot.index());
+        }
+    }
+}
+
+impl<'a> Visit<'a> {
+    pub fn index(&self) -> usize {
+        self.index
+    }
+
+    pub fn heap(&self) -> HeapGuard<'a> {
+        self.heaps.open(self.index)
+    }
+}
+
+impl Drop for Visit<'_> {
+    fn drop(&mut self) {
+        let mut heap = HeapGuard { slot: self.heaps.lock(self.index), heaps: self.heaps };
+        heap.end_visit();
+    }
+}

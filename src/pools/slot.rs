@@ -1,0 +1,255 @@
+//! A heap in its place among a device's: its pool, how requests reach it, and who is using it.
+
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+
+use super::family::Figures;
+use super::pool::Pool;
+use crate::heap::{Heap, Idle, Order};
+use crate::order::ThreadId;
+use crate::policy::{HeapSlack, Readiness};
+use crate::stats::{Account, HasMembers, Member};
+use crate::units::{Span, StreamHandle};
+
+/// What tells the heaps of one pool apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum HeapKey {
+    /// By the stream's serial.
+    Stream(u32),
+    /// By the capture's id.
+    Capture(u64, StreamHandle, Option<ThreadId>),
+    /// In a pool shared by graphs, by context id: a capturing stream cannot be asked for its own.
+    Graphs(u64, StreamHandle, Option<ThreadId>),
+}
+
+pub struct Slot {
+    /// Changes when the heap stops serving its stream, which voids the threads' shortcuts to it.
+    generation: u32,
+    /// Calls that are using the heap, or its stream's handle, while it is unlocked.
+    visitors: u32,
+    /// Its pool knows that its figures are out of date.
+    is_listed_as_changed: bool,
+    is_listed_as_donor: bool,
+    is_listed_as_untidy: bool,
+    /// Requests with its key still go to it.
+    is_reachable: bool,
+    heap: Heap,
+    pool: Arc<Pool>,
+    index: usize,
+    /// How many heaps the slot has had before this one.
+    predecessors: u64,
+    key: HeapKey,
+    reported: Figures,
+    slack: HeapSlack,
+    /// Its count of allocations when another heap last took from it.
+    allocations_at_loss: u64,
+}
+
+impl Deref for Slot {
+    type Target = Heap;
+    #[inline(always)]
+    fn deref(&self) -> &Heap {
+        &self.heap
+    }
+}
+
+impl DerefMut for Slot {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut Heap {
+        &mut self.heap
+    }
+}
+
+impl HasMembers for Slot {
+    fn member_of(&mut self, account: &Account) -> Option<&mut Member> {
+        self.heap.members().find(|member| std::ptr::eq(&**member.account(), account))
+    }
+}
+
+impl Slot {
+    pub(super) fn new(index: usize, pool: Arc<Pool>, key: HeapKey, heap: Heap) -> Slot {
+        Slot {
+            generation: 0,
+            visitors: 0,
+            is_listed_as_changed: false,
+            is_listed_as_donor: false,
+            is_listed_as_untidy: false,
+            is_reachable: true,
+            heap,
+            pool,
+            index,
+            predecessors: 0,
+            key,
+            reported: Figures::default(),
+            slack: HeapSlack::default(),
+            allocations_at_loss: 0,
+        }
+    }
+
+    /// Puts `next` in this slot, which is vacant. Returns the former contents.
+    pub(super) fn refill(&mut self, mut next: Slot) -> Slot {
+        (next.generation, next.predecessors) = (self.generation, self.predecessors + 1);
+        next.is_listed_as_untidy = self.is_listed_as_untidy;
+        std::mem::replace(self, next)
+    }
+
+    pub fn index(&self) -> usize {
+        self.index
+    }
+
+    pub(super) fn predecessors(&self) -> u64 {
+        self.predecessors
+    }
+
+    #[inline(always)]
+    pub fn pool(&self) -> &Arc<Pool> {
+        &self.pool
+    }
+
+    #[inline(always)]
+    pub fn generation(&self) -> u32 {
+        self.generation
+    }
+
+    pub(super) fn key(&self) -> HeapKey {
+        self.key
+    }
+
+    pub(super) fn is_reachable(&self) -> bool {
+        self.is_reachable
+    }
+
+    pub fn void_shortcuts(&mut self) {
+        self.generation = self.generation.wrapping_add(1);
+    }
+
+    /// Sends no more requests to the heap, which goes on with `order`.
+    pub fn close(&mut self, order: Order) {
+        self.is_reachable = false;
+        self.heap.set_order(order);
+        self.void_shortcuts();
+    }
+
+    #[inline(always)]
+    pub fn begin_visit(&mut self) {
+        self.visitors += 1;
+    }
+
+    #[inline(always)]
+    pub fn end_visit(&mut self) {
+        self.visitors -= 1;
+    }
+
+    pub fn has_visitors(&self) -> bool {
+        self.visitors > 0
+    }
+
+    /// Every cached call says this, since it does not stop to report the heap's figures.
+    #[inline(always)]
+    pub fn note_change(&mut self) {
+        if !self.is_listed_as_changed {
+            self.list_as_changed();
+        }
+    }
+
+    #[inline(never)]
+    fn list_as_changed(&mut self) {
+        self.is_listed_as_changed = true;
+        self.pool.family().add_changed(self.index);
+    }
+
+    pub(super) fn unlist_as_changed(&mut self) {
+        self.is_listed_as_changed = false;
+    }
+
+    /// Another heap is taking memory from it. Returns whether it has allocated since the last
+    /// time; if not, it has gone quiet and gives up its slack.
+    pub fn note_loss(&mut self) -> bool {
+        let allocations = self.counts().allocations();
+        let was_busy = std::mem::replace(&mut self.allocations_at_loss, allocations) != allocations;
+        if !was_busy {
+            self.slack = HeapSlack::default();
+        }
+        was_busy
+    }
+
+    /// It is taking memory from others, after they took its own.
+    pub fn note_coming_back(&mut self) {
+        self.slack = self.slack.after_coming_back(self.counts().allocations());
+    }
+
+    /// It has been found to have no idle extent. Its next change lists it again.
+    pub fn unlist_as_donor(&mut self) {
+        if std::mem::take(&mut self.is_listed_as_donor) {
+            self.pool.family().remove_donor(self.index);
+        }
+    }
+
+    /// Removes an anchor, which may leave extents idle. False if there is no such anchor.
+    pub fn unanchor(&mut self, span: Span) -> bool {
+        if self.order() != Order::Vacant && !std::mem::replace(&mut self.is_listed_as_donor, true) {
+            self.pool.family().report(self.reported, self.reported, Some(self.index));
+        }
+        self.heap.remove_anchor(span)
+    }
+
+    /// Tells its pool its figures, if they have changed.
+    pub(super) fn report(&mut self) {
+        let figures = self.figures();
+        if figures != self.reported {
+            let is_new_donor =
+                !self.is_listed_as_donor && figures.held - figures.live >= Idle::shortest_in(self);
+            self.is_listed_as_donor |= is_new_donor;
+            let old = std::mem::replace(&mut self.reported, figures);
+            self.pool.family().report(old, figures, is_new_donor.then_some(self.index));
+        }
+    }
+
+    fn figures(&self) -> Figures {
+        let (counts, awaiting_drain) = (self.counts(), self.pending().bytes(Readiness::NeedsDrain));
+        match self.order() {
+            Order::Vacant | Order::Graph => Figures { awaiting_drain, ..Figures::default() },
+            order => Figures {
+                heaps: 1,
+                serving: u64::from(order != Order::Orphan),
+                held: self.extents().bytes(),
+                live: counts.live_bytes(),
+                active: counts.active_bytes(),
+                allocations: counts.allocations(),
+                awaiting_drain,
+                slack: if order == Order::Orphan { 0 } else { self.slack.bytes() },
+            },
+        }
+    }
+
+    /// Whether it has just come to need tidying, and is not listed for that yet.
+    pub(super) fn list_if_untidy(&mut self) -> bool {
+        let is_new = !self.is_listed_as_untidy && self.is_untidy();
+        self.is_listed_as_untidy |= is_new;
+        is_new
+    }
+
+    pub(super) fn unlist_as_untidy(&mut self) {
+        self.is_listed_as_untidy = false;
+    }
+
+    /// Whether time alone, with no call on the heap, could give it memory to hand on or end it.
+    fn is_untidy(&self) -> bool {
+        let is_leftover = self.pool.is_released() && self.is_listed_as_donor;
+        let awaits_graphs =
+            self.order() == Order::Graph && (!self.pool.is_for_graphs() || self.pool.is_released());
+        !self.pending().is_empty()
+            || self.has_old_mappings()
+            || is_leftover
+            || awaits_graphs
+            || self.is_spent()
+    }
+
+    /// Whether its slot may go to another heap. A plain stream may be dead, and if it is not, an
+    /// empty heap is no loss to it.
+    pub fn is_spent(&self) -> bool {
+        matches!(self.order(), Order::Plain | Order::Orphan)
+            && self.is_empty()
+            && !self.has_visitors()
+    }
+}

@@ -1,0 +1,98 @@
+//! Memory that is held follows what is live, not what has come and gone.
+
+use vralloc::allocator::Target;
+use vralloc::units::{GIB, KIB, MIB, StreamHandle};
+
+use crate::rig::Rig;
+
+#[test]
+fn a_released_pool_keeps_nothing() {
+    let rig = Rig::roomy("");
+    for stream in [StreamHandle::LEGACY, rig.attached_stream(), rig.sim.create_stream(0)] {
+        for _ in 0..8 {
+            let pool = rig.gpu().create_pool("", false).unwrap();
+            let block = rig.allocate_in(pool, GIB, stream);
+            rig.sim.launch(stream, 1, block);
+            rig.free(block);
+            rig.sim.finish_all();
+            rig.gpu().release_pool(pool).unwrap();
+            assert_eq!(rig.sim.held_bytes(0), 0);
+        }
+    }
+    rig.assert_sound();
+}
+
+#[test]
+fn pools_released_behind_unfinished_work_do_not_pile_up() {
+    let rig = Rig::roomy("");
+    let stream = rig.attached_stream();
+    rig.sim.hold(stream, true);
+    for round in 0..20 {
+        let pool = rig.gpu().create_pool("", false).unwrap();
+        let block = rig.allocate_in(pool, GIB, stream);
+        rig.sim.launch(stream, round, block);
+        rig.free(block);
+        rig.gpu().release_pool(pool).unwrap();
+        rig.sim.finish_all();
+    }
+    assert_eq!(rig.sim.peak_held_bytes(0), GIB);
+    rig.assert_sound();
+}
+
+#[test]
+fn destroyed_graphs_leave_neither_memory_nor_heaps() {
+    let rig = Rig::roomy("");
+    let stream = rig.sim.create_stream(0);
+    for round in 0..1000 {
+        let graph = rig.sim.begin_capture(stream);
+        let temporary = rig.allocate(4 * KIB, stream);
+        rig.sim.launch(stream, round, temporary);
+        rig.free(temporary);
+        rig.sim.end_capture(stream);
+        rig.sim.launch_graph(graph, stream);
+        rig.sim.destroy_graph(graph);
+        rig.sim.finish_all();
+    }
+    assert!(rig.sim.peak_held_bytes(0) <= 64 * MIB && rig.gpu().heap_slots() <= 32);
+    rig.assert_sound();
+}
+
+#[test]
+fn frees_with_no_stream_pile_up_no_higher_in_a_pool_for_graphs() {
+    let rig = Rig::roomy("");
+    let pool = rig.gpu().create_pool("", true).unwrap();
+    (0..600).for_each(|_| rig.free(rig.allocate_in(pool, 16 * MIB, StreamHandle::NONE)));
+    assert!(rig.sim.peak_held_bytes(0) <= 144 * MIB);
+    rig.assert_sound();
+}
+
+#[test]
+fn a_buffer_that_keeps_growing_leaves_no_trail_of_plain_allocations() {
+    for target in [Target::Pinned, Target::gpu(0)] {
+        let rig = Rig::roomy("strategy:segments");
+        let device = rig.allocator.device(target).unwrap();
+        for mib in 2..=101 {
+            rig.free(rig.allocator.allocate(device, mib * MIB, StreamHandle::LEGACY).unwrap());
+            rig.sim.finish_all();
+            assert!(rig.sim.pinned_bytes() + rig.sim.held_bytes(0) <= (3 * mib + 64) * MIB);
+        }
+    }
+}
+
+#[test]
+fn a_late_free_does_not_hide_finished_ones_from_a_trim() {
+    let rig = Rig::new("");
+    let stream = rig.sim.create_stream(0);
+    let small = rig.allocate(4 * KIB, stream);
+    for block in [4 * MIB; 12].map(|bytes| rig.allocate(bytes, stream)) {
+        rig.sim.launch(stream, block.start.0, block);
+        rig.free(block);
+    }
+    rig.sim.finish_all();
+    rig.sim.hold(stream, true);
+    rig.sim.launch(stream, 1, small);
+    rig.free(small);
+    rig.gpu().trim(None, 0).unwrap();
+    assert_eq!(rig.sim.held_bytes(0), 2 * MIB);
+    rig.assert_sound();
+}

@@ -1,0 +1,9 @@
+//! Fixed programs on the simulator.
+#![cfg(not(shuttle))]
+#![allow(clippy::unwrap_used)]
+
+mod held;
+mod ordering;
+mod rig;
+mod threads;
+mod work;

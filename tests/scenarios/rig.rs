@@ -1,0 +1,63 @@
+//! An allocator on one simulated GPU.
+
+use std::sync::Arc;
+
+use vralloc::allocator::{Allocator, Placement, Target};
+use vralloc::device::{Device, FreeOrder, PoolChoice, PoolId};
+use vralloc::driver::sim::Sim;
+use vralloc::options::{Options, Origin};
+use vralloc::units::{GIB, Span, StreamHandle};
+
+pub struct Rig {
+    pub sim: Arc<Sim>,
+    pub allocator: Allocator,
+}
+
+impl Rig {
+    pub fn new(options: &str) -> Rig {
+        Rig::of_size(GIB, options)
+    }
+
+    /// So large that nothing forces it to reuse memory.
+    pub fn roomy(options: &str) -> Rig {
+        Rig::of_size(140 * GIB, options)
+    }
+
+    pub fn of_size(device_bytes: u64, options: &str) -> Rig {
+        let sim = Arc::new(Sim::new(1, device_bytes));
+        let options = Options::default().with(options, Origin::Program).unwrap();
+        Rig { allocator: Allocator::with_gpu(sim.clone(), options), sim }
+    }
+
+    pub fn gpu(&self) -> &Device {
+        self.allocator.device(Target::gpu(0)).unwrap()
+    }
+
+    pub fn attached_stream(&self) -> StreamHandle {
+        let stream = self.sim.create_stream(0);
+        self.gpu().attach(stream, true).unwrap();
+        stream
+    }
+
+    pub fn allocate(&self, bytes: u64, stream: StreamHandle) -> Span {
+        self.allocator.allocate(self.gpu(), bytes, stream).unwrap()
+    }
+
+    pub fn allocate_in(&self, pool: PoolId, bytes: u64, stream: StreamHandle) -> Span {
+        let placement = Placement::new(Some(PoolChoice::exactly(pool)), 0).unwrap();
+        self.allocator.allocate_with(self.gpu(), bytes, stream, placement).unwrap()
+    }
+
+    pub fn free(&self, block: Span) {
+        self.allocator.free(block.start, FreeOrder::Allocating).unwrap();
+    }
+
+    pub fn assert_sound(&self) {
+        assert_eq!(self.sim.violations(), [""; 0]);
+        self.gpu().validate().unwrap();
+    }
+}
+
+pub fn on_another_thread<T: Send>(action: impl FnOnce() -> T + Send) -> T {
+    std::thread::scope(|scope| scope.spawn(action).join().unwrap())
+}
