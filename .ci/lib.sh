@@ -59,12 +59,29 @@ cuda_toolkit() {
     echo "$root"
 }
 
+RMM_VERSION=26.10.0
+RMM_LIBRARIES=("librmm-cu13==$RMM_VERSION" rapids-logger==0.3.0)
+
 # rmm_packages: prints the folder that holds librmm/ and rapids_logger/, each with include/ and
 # lib64/. RMM's own CCCL is in librmm/include/rapids.
 rmm_packages() {
     local folder
-    folder=$(venv rmm librmm-cu13==26.10.0 rapids-logger==0.3.0)
+    folder=$(venv rmm "${RMM_LIBRARIES[@]}")
     site_packages "$folder"
+}
+
+# rmm_wheels: prints a folder with the wheels of those libraries and of RMM's Python package.
+rmm_wheels() {
+    local folder=$VRALLOC_CACHE/wheels-rmm wanted=("${RMM_LIBRARIES[@]}" "rmm-cu13==$RMM_VERSION")
+    (
+        flock 9
+        [[ $(cat "$folder/packages" 2>/dev/null) == "${wanted[*]}" ]] && exit
+        rm -rf "$folder"
+        python3 -m pip download --quiet --disable-pip-version-check --no-deps --only-binary=:all: \
+            --dest "$folder" "${wanted[@]}"
+        echo "${wanted[*]}" >"$folder/packages"
+    ) >&2 9>"$folder.lock"
+    echo "$folder"
 }
 
 # cargo_tool NAME VERSION: prints the path of a cached program from crates.io.

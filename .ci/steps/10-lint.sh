@@ -13,6 +13,8 @@ git ls-files -z README.md docs/cpp.md | xargs -0 python3 .ci/check_examples.py
 "$tools/bin/ruff" check .
 "$tools/bin/ruff" format --check .
 
+"$tools/bin/mypy" --strict tests/gpu
+
 # The frameworks that the package plugs into are optional, and too large to install for this.
 mapfile -t sources < <(git ls-files python/vralloc python/src | grep '\.py$')
 if ((${#sources[@]})); then

@@ -16,12 +16,18 @@ expect() {
     found=$(grep -oP '\bat \Kbad_\w+' <<<"$report" | xargs) || true
     echo "== $1"
     echo "$report"
-    [[ $found == "${*:2}" && $report == *"ERROR SUMMARY: $(($# - 1)) error"* && $report != *failed:* ]] || status=1
+    if [[ $found == "${*:2}" && $report == *"ERROR SUMMARY: $(($# - 1)) error"* && $report != *failed:* ]]; then
+        ((++passed))
+    else
+        echo "FAILED   $1: expected [${*:2}], found [$found]"
+        ((++failed))
+    fi
 }
 
-status=0
+passed=0 failed=0
 mistakes=(bad_overrun bad_overrun_of_a_round_size bad_use_after_free)
 expect sanitizer:false
 expect sanitizer:true "${mistakes[@]}"
 expect sanitizer:true,strategy:bins,poison:true "${mistakes[@]}"
-exit $status
+echo "$passed passed, 0 skipped, $failed failed"
+((failed == 0))

@@ -1,4 +1,4 @@
-"""Real programs on a real GPU. Build them first with `make -C tests/preload/gpu all mpi`."""
+"""Real programs on a real GPU. tests/gpu/run.sh builds them with gpu/Makefile, and runs these tests."""
 
 import os
 import sys
