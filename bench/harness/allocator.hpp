@@ -24,8 +24,15 @@ struct Allocator {
   virtual void* allocate(size_t bytes, cudaStream_t stream) = 0;
   virtual void free(void* ptr, size_t bytes, cudaStream_t stream) = 0;
   virtual void add_stream(cudaStream_t) {}
+  // For a stream that is never destroyed, so that the allocator need not be told of its end.
+  virtual void add_lasting_stream(cudaStream_t) {}
+  // A separate pool, which must end before this allocator. Null if it has no such thing.
+  virtual std::unique_ptr<Allocator> make_pool() { return nullptr; }
   virtual PageCounts page_counts() { return {}; }
 };
+
+// One of vralloc's names may be followed by this and the path of another build of the library.
+constexpr char kBuildSeparator = '@';
 
 std::unique_ptr<Allocator> make_allocator(const std::string& name);
 

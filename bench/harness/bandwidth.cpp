@@ -27,14 +27,6 @@ constexpr char kCopyKernel[] = R"(
   ret;
 })";
 
-cudaKernel_t load_copy_kernel() {
-  cudaLibrary_t library;
-  cudaKernel_t kernel;
-  check(cudaLibraryLoadData(&library, kCopyKernel, nullptr, nullptr, 0, nullptr, nullptr, 0));
-  check(cudaLibraryGetKernel(&kernel, library, "copy"));
-  return kernel;
-}
-
 template <class Enqueue>
 double median_seconds(cudaStream_t stream, Enqueue enqueue) {
   std::vector<cudaEvent_t> marks(12);
@@ -69,7 +61,7 @@ std::vector<void*> leave_holes(Allocator& allocator, cudaStream_t stream, size_t
 }  // namespace
 
 Figures measure_bandwidth(const std::string& name, size_t earlier_block_bytes) {
-  static const cudaKernel_t kernel = load_copy_kernel();
+  static const cudaKernel_t kernel = load_kernel(kCopyKernel, "copy");
   const Streams streams(1);
   const cudaStream_t stream = streams[0];
   const Trial trial(name, streams);

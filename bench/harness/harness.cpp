@@ -37,6 +37,14 @@ Trial::Trial(const std::string& name, const Streams& streams) : allocator_(make_
 // A stream-ordered allocator can give back only the frees that it has seen complete.
 Trial::~Trial() { cudaDeviceSynchronize(); }
 
+cudaKernel_t load_kernel(const char* ptx, const char* name) {
+  cudaLibrary_t library;
+  cudaKernel_t kernel;
+  check(cudaLibraryLoadData(&library, ptx, nullptr, nullptr, 0, nullptr, nullptr, 0));
+  check(cudaLibraryGetKernel(&kernel, library, name));
+  return kernel;
+}
+
 double quantile(std::vector<double> values, double fraction) {
   auto nth = values.begin() + static_cast<ptrdiff_t>(fraction * static_cast<double>(values.size() - 1));
   std::nth_element(values.begin(), nth, values.end());

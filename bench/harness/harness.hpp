@@ -56,6 +56,7 @@ class Trial {
   std::unique_ptr<Allocator> allocator_;
 };
 
+cudaKernel_t load_kernel(const char* ptx, const char* name);
 double quantile(std::vector<double> values, double fraction);
 double resident_host_bytes();
 
@@ -64,6 +65,10 @@ Figures measure_memory(const std::string& name, const std::string& trace_path);
 Figures measure_replay(const std::string& name, const std::string& trace_path, int passes);
 Figures measure_tight(const std::string& name, const std::string& trace_path, size_t available_bytes);
 Figures measure_churn(const std::string& name, size_t threads);
+// Each figure is a list: the allocator's, then that of `other_build` unless it is empty.
+Figures measure_cached(const std::string& name, size_t idle_streams, const std::string& other_build);
+Figures measure_growth(const std::string& name, size_t bytes);
+Figures measure_bystander(const std::string& name, size_t bytes, uint64_t kernel_milliseconds);
 Figures measure_scaling(const std::string& name, const std::vector<size_t>& live_counts);
 Figures measure_bandwidth(const std::string& name, size_t earlier_block_bytes);
 Figures measure_pinned(const std::string& name, size_t bytes);

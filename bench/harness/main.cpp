@@ -1,6 +1,6 @@
-// Makes one measurement of one allocator. Creates a context and prints a line, then waits for a request
-// on standard input and answers it with a line of JSON. Until its input ends it keeps the context and no
-// other memory, so the programs of all the allocators can start together, take turns and end together.
+// Measures one allocator. Creates a context and prints a line, then answers each request on standard input
+// with a line of JSON. Between requests it keeps the context and no other memory, so the programs of all
+// the allocators can start together, take turns and end together.
 #include <iomanip>
 #include <iostream>
 #include <iterator>
@@ -22,6 +22,17 @@ Figures measure(const std::string& name, std::istream& request) {
   if (kind == "bandwidth") return measure_bandwidth(name, next<size_t>(request));
   if (kind == "pinned") return measure_pinned(name, next<size_t>(request));
   if (kind == "scaling") return measure_scaling(name, {std::istream_iterator<size_t>(request), {}});
+  if (kind == "growth") return measure_growth(name, next<size_t>(request));
+  if (kind == "bystander") {
+    const auto bytes = next<size_t>(request);
+    return measure_bystander(name, bytes, next<uint64_t>(request));
+  }
+  if (kind == "cached") {
+    const auto idle_streams = next<size_t>(request);
+    std::string other_build;
+    std::getline(request >> std::ws, other_build);
+    return measure_cached(name, idle_streams, other_build);
+  }
   const auto trace_path = next<std::string>(request);
   if (kind == "memory") return measure_memory(name, trace_path);
   if (kind == "replay") return measure_replay(name, trace_path, next<int>(request));
@@ -41,11 +52,10 @@ int main(int argc, char** argv) try {
   if (argc != 2) throw std::runtime_error("expected an allocator's name; run.py starts this program");
   check(cudaSetDevice(0));
   describe_device();
-  std::string line;
-  if (!std::getline(std::cin, line)) return 0;
-  std::istringstream request(line);
-  std::cout << measure(argv[1], request).json() << std::endl;
-  std::cin.get();
+  for (std::string line; std::getline(std::cin, line);) {
+    std::istringstream request(line);
+    std::cout << measure(argv[1], request).json() << std::endl;
+  }
 } catch (const std::exception& error) {
   std::cerr << error.what() << std::endl;
   return 1;

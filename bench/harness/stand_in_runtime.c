@@ -2,7 +2,12 @@
 // real runtime refuses. Preloaded, it lets vralloc's measurements run without a GPU, all but `bandwidth`.
 #include <cuda.h>
 #include <cuda_runtime_api.h>
+#include <pthread.h>
+#include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
+
+#include "../../c_tests/stand_ins/stand_in.h"
 
 // The two interfaces number their errors alike.
 #define RESULT(call) ((cudaError_t)(call))
@@ -27,4 +32,40 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) { return RESULT(cuStreamDestr
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags) {
   return RESULT(cuStreamCreate(stream, flags));
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return RESULT(cuStreamSynchronize(stream)); }
+
+cudaError_t cudaMemsetAsync(void* ptr, int byte, size_t bytes, cudaStream_t stream) {
+  return RESULT(cuMemsetD8Async((CUdeviceptr)ptr, byte, bytes, stream));
+}
+
+cudaError_t cudaLibraryLoadData(cudaLibrary_t*, const void*, enum cudaJitOption*, void**, unsigned,
+                                enum cudaLibraryOption*, void**, unsigned) {
+  return cudaSuccess;
+}
+
+cudaError_t cudaLibraryGetKernel(cudaKernel_t*, cudaLibrary_t, const char* name) {
+  return strcmp(name, "spin") ? cudaErrorNotSupported : cudaSuccess;
+}
+
+struct spin {
+  int gate;
+  uint64_t nanoseconds;
+};
+
+static void* end_spin(void* argument) {
+  struct spin* spin = argument;
+  usleep(spin->nanoseconds / 1000);
+  stand_in_release(spin->gate);
+  free(spin);
+  return NULL;
+}
+
+// The only kernel is `spin` of neighbours.cpp, and a gate that opens after its time stands for it.
+cudaError_t cudaLaunchKernel(const void*, dim3, dim3, void** arguments, size_t, cudaStream_t stream) {
+  struct spin* spin = malloc(sizeof *spin);
+  *spin = (struct spin){stand_in_hold(stream), *(uint64_t*)arguments[0]};
+  pthread_t timer;
+  return pthread_create(&timer, NULL, end_spin, spin) || pthread_detach(timer) ? cudaErrorUnknown : cudaSuccess;
 }

@@ -25,6 +25,8 @@ class Rmm final : public Allocator {
     resource_.deallocate(cuda::stream_ref{stream}, ptr, bytes, rmm::CUDA_ALLOCATION_ALIGNMENT);
   }
 
+  std::unique_ptr<Allocator> make_pool() override { return std::make_unique<Rmm<rmm::mr::pool_memory_resource>>(0); }
+
  private:
   Resource resource_;
 };
