@@ -1,57 +1,120 @@
 #!/usr/bin/env python3
-"""Benchmarks vralloc beside other GPU allocators. With no stage: builds, measures and prints the tables.
+"""Benchmarks vralloc beside other GPU allocators. With no stage: builds and measures.
 
 stages:
-  build     fill --folder with all that `measure` needs; it can be copied to another machine
-  measure   run on the GPU, write --results and print the tables
-  report    print the tables of --results
-  publish   rewrite the tables of docs/benchmarks.md, and the chart, from --results
+  build          fill --folder with all that `measure` needs; it can be copied to another machine
+  measure        run the sections, print their tables and merge them into --results
+  merge FILE...  merge the results of other runs into --results, the newest last
+  report         print the tables of --results
+  publish        rewrite the tables of docs/benchmarks.md, and the chart, from --results
 """
 
 import argparse
 import json
 import sys
+import tempfile
+import time
 from collections.abc import Callable, Collection
+from contextlib import closing
 from pathlib import Path
 
 from suite import traces
-from suite.allocators import ALLOCATORS
+from suite.allocators import ALLOCATOR_GROUPS, ALLOCATORS
 from suite.build import build
 from suite.errors import BenchmarkError
-from suite.measure import measure
+from suite.measure import GROUPS, SECTIONS, Benchmark
+from suite.merge import Data, empty, losses, merged
 from suite.publish import publish
-from suite.report import report
+from suite.report import report, summary, tables
 from suite.results import Results
-from suite.sections import SECTIONS
+from suite.sections import Plan
 
 HERE = Path(__file__).resolve().parent
 
 
-def names_among(known: Collection[str]) -> Callable[[str], list[str]]:
+def names_among(known: Collection[str], groups: dict[str, list[str]]) -> Callable[[str], list[str]]:
     def parse(text: str) -> list[str]:
-        names = text.lower().replace(",", " ").split()
-        for name in names or [text]:
-            if name not in known:
-                raise argparse.ArgumentTypeError(f"'{name}' is not one of {', '.join(known)}")
+        names = []
+        for word in text.lower().replace(",", " ").split() or [text]:
+            if word not in known and word not in groups:
+                raise argparse.ArgumentTypeError(f"'{word}' is not one of {', '.join([*known, *groups])}")
+            names += groups.get(word, [word])
         return [name for name in known if name in names]
 
     return parse
 
 
+def existing_file(text: str) -> Path:
+    if not Path(text).is_file():
+        raise argparse.ArgumentTypeError(f"'{text}' is not a file")
+    return Path(text).resolve()
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("stage", nargs="?", choices=["build", "measure", "report", "publish"])
-    for flag, known in (("--sections", SECTIONS), ("--allocators", ALLOCATORS), ("--traces", traces.bundled())):
-        help_text = f"some of {', '.join(known)}"
-        parser.add_argument(flag, type=names_among(known), default=list(known), metavar="A,B", help=help_text)
+    parser.add_argument("stage", nargs="?", choices=["build", "measure", "merge", "report", "publish"])
+    parser.add_argument("files", nargs="*", type=existing_file, metavar="FILE")
+    for flag, known, groups in (
+        ("--sections", SECTIONS, GROUPS),
+        ("--allocators", list(ALLOCATORS), ALLOCATOR_GROUPS),
+        ("--traces", list(traces.every()), traces.groups()),
+    ):
+        help_text = f"some of {', '.join(known)}; or the groups {', '.join(groups)}"
+        parser.add_argument(flag, type=names_among(known, groups), default=known, metavar="A,B", help=help_text)
+    parser.add_argument("--baseline", type=existing_file, help="another libvralloc.so, to take turns in `cached`")
+    parser.add_argument("--rounds", type=int, default=1, help="of the timed live sections; each step's best counts")
     in_built_folder = (HERE / "versions.json").exists()
     folder = HERE if in_built_folder else HERE.parent / "build/bench"
     parser.add_argument("--folder", type=Path, default=folder, help="default: build/bench, or the copy being run")
     parser.add_argument("--results", type=Path, help="default: results.json in --folder")
-    args = parser.parse_args()
-    if in_built_folder and args.stage not in ("measure", "report"):
-        parser.error("a built folder has only the stages measure and report")
+    args = parser.parse_intermixed_args()
+    if in_built_folder and args.stage not in ("measure", "merge", "report"):
+        parser.error("a built folder has only the stages measure, merge and report")
+    if bool(args.files) != (args.stage == "merge"):
+        parser.error("the stage merge needs files, and no other takes any")
+    if args.rounds < 1:
+        parser.error("--rounds must be at least 1")
     return args
+
+
+def saved(path: Path) -> Data:
+    return Results.load(path).data if path.exists() else empty()
+
+
+def save(data: Data, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(".partial")
+    partial.write_text(json.dumps(data) + "\n")
+    partial.replace(path)
+
+
+def merge_into(path: Path, newer: Data) -> None:
+    older = saved(path)
+    joined = merged(older, newer)
+    save(joined, path)
+    for loss in losses(older, joined):
+        print(f"note: {loss}: figures of unlike runs are not mixed", file=sys.stderr)
+
+
+def measure(folder: Path, plan: Plan, results_path: Path) -> None:
+    """Saves after each section, and goes on after one that fails, so that a fault costs only that section."""
+    saved(results_path)  # A file that cannot be merged into is refused before any time is spent.
+    this_run, broken = empty(), False
+    with tempfile.TemporaryDirectory() as scratch, closing(Benchmark(folder, Path(scratch), plan)) as benchmark:
+        for section in plan.sections:
+            start = time.monotonic()
+            try:
+                part = benchmark.measure(section)
+            except BenchmarkError as error:
+                print(f"{section}: {error}", file=sys.stderr)
+                broken = True
+                continue
+            this_run = merged(this_run, part)
+            merge_into(results_path, part)
+            print(f"## {section}: {time.monotonic() - start:.1f} s\n\n{tables(Results(part))}\n", flush=True)
+    print(summary(Results(this_run)))
+    if broken or Results(this_run).failures():
+        raise BenchmarkError("some measurements failed")
 
 
 def main() -> None:
@@ -61,12 +124,12 @@ def main() -> None:
     if args.stage in (None, "build"):
         build(folder, args.allocators)
     if args.stage in (None, "measure"):
-        results_path.parent.mkdir(parents=True, exist_ok=True)
-        for figures in measure(folder, args.sections, args.allocators, args.traces):
-            results_path.write_text(json.dumps(figures) + "\n")
+        measure(folder, Plan(args.sections, args.allocators, args.traces, args.baseline, args.rounds), results_path)
+    for file in args.files:
+        merge_into(results_path, Results.load(file).data)
     if args.stage == "publish":
         publish(Results.load(results_path), HERE.parent / "docs")
-    elif args.stage != "build":
+    if args.stage == "report":
         results = Results.load(results_path)
         print(report(results))
         if results.failures():

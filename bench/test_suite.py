@@ -6,7 +6,9 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import textwrap
 import unittest
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -14,10 +16,14 @@ from xml.etree import ElementTree
 from suite import traces
 from suite.chart import chart
 from suite.errors import BenchmarkError
-from suite.measure import Runner
+from suite.live import SECTIONS as LIVE_SECTIONS
+from suite.live import Live
+from suite.merge import losses, merged
 from suite.publish import publish
 from suite.report import report
 from suite.results import Results
+from suite.runner import Runner
+from suite.sections import CACHED_CASES
 from suite.targets import targets
 from suite.traces import ALLOCATE, FREE, STEP, Call
 from workloads import shapes
@@ -29,8 +35,12 @@ RMM_HEADER = "Thread,Time,Action,Pointer,Size,Stream"
 def results_with(**sections: Any) -> Results:
     facts = {"calls": 1000, "peak_live_bytes": 99, "extra": False}
     machine = {"gpu": "A <GPU>", "driver": "1", "cpu": "a CPU", "cores": 1}
-    rest = {"sim": {}, "machine": machine, "versions": {}, "options": ""}
-    return Results({"traces": {"a": facts, "b": facts}, "sections": sections, **rest})
+    settings = {section: {"machine": machine, "versions": {}, "options": ""} for section in sections}
+    return Results({"traces": {"a": facts, "b": facts}, "settings": settings, "sections": sections})
+
+
+def reached(results: Results) -> dict[str, tuple[str, str]]:
+    return {target.measure: (target.cells()[2], target.verdict()) for target in targets(results)}
 
 
 def both_traces(**figures: Any) -> dict[str, Any]:
@@ -78,7 +88,45 @@ class Report(unittest.TestCase):
         results = results_with(replay={name: both_traces(pass_seconds=[s] * 4) for name, s in seconds.items()})
         rows = [target.cells()[2:] for target in targets(results)]
         peer = "5000000 ns, PyTorch"
-        self.assertEqual(rows, [["2.50×", peer, "**missed**, floor met"], ["0.83×", peer, "**missed**"]])
+        self.assertEqual(rows, [["2.50×", peer, "**missed**"], ["0.83×", peer, "**missed**"], ["2.50×", "", "met"]])
+
+    def test_the_worst_trace_is_named_and_set_beside_the_tighter_mode(self) -> None:
+        held = {"vralloc": (100, 110), "torch": (200, 100), "expandable": (101, 300)}
+        figures = {name: {"a": {"held_bytes": a}, "b": {"held_bytes": b}} for name, (a, b) in held.items()}
+        found = reached(results_with(efficiency=figures))
+        self.assertEqual(found["Memory held over the tighter PyTorch mode's, worst of 2: b"], ("1.100×", "**missed**"))
+
+    def test_a_cached_call_is_set_beside_its_simplest_case_and_the_baseline(self) -> None:
+        costs = {"simplest": [2, 4], "streams": [3, 9], "pools": [6, 9], "idle": [2, 9]}
+        figures = costs | {"new_peak": [10, 9], "idle_new_peak": [15, 9]}
+        found = reached(results_with(cached={"vralloc": {"all": figures}}))
+        self.assertEqual(list(found.values()), [("3.00×", "**missed**"), ("0.500×", "met")])
+
+    def test_requests_are_set_beside_the_same_ones_under_the_faster_mode(self) -> None:
+        steps = {"vralloc": [999, 50, *[10] * 9, 13], "torch": [999, *[11] * 11], "expandable": [9999, *[10] * 11]}
+        figures = {name: {"bert_serve": {"step_ms": each}} for name, each in steps.items()}
+        found = reached(results_with(bert_serve=figures))
+        self.assertEqual(list(found.values()), [("+39.1%", "**missed**"), ("+30.0%", "**missed**")])
+
+    def test_a_model_that_captured_nothing_is_not_judged(self) -> None:
+        counts = {"captures_small": 42, "captures_larger": 0}
+        figures = {probe: {"step_ms": [1] * 41, "captures": count} for probe, count in counts.items()}
+        results = results_with(captures={"vralloc": figures})
+        self.assertEqual(list(reached(results).values()), [("42", "**missed**")])
+        self.assertIn("| small model: graphs captured | 42 |", report(results))
+
+    def test_a_live_job_is_not_judged_without_its_peers(self) -> None:
+        figures = {"step_ms": [1] * 12, "live_bytes": 1}
+        sections = {
+            section: {
+                "vralloc": {section: figures},
+                "torch": {section: figures},
+                "expandable": {section: {"error": ""}},
+            }
+            for section in ("bert_serve", "empty_cache", "full_card")
+        }
+        self.assertEqual(reached(results_with(**sections)), {})
+        self.assertIn("full_card, expandable", report(results_with(**sections)))
 
     def test_a_failed_trace_is_listed_and_leaves_no_mean(self) -> None:
         results = results_with(efficiency={"cub": {"a": {"held_bytes": 100}, "b": {"error": "out of memory"}}})
@@ -87,7 +135,7 @@ class Report(unittest.TestCase):
         self.assertIn("efficiency, cub, b: out of memory", report(results))
 
     def test_a_run_of_some_traces_says_so(self) -> None:
-        self.assertRegex(report(results_with()), "leaves out .*gnn_train")
+        self.assertRegex(report(results_with(replay={"cub": both_traces()})), "leaves out .*gnn_train")
 
     def test_the_chart_keeps_names_as_text(self) -> None:
         memory, speed = both_traces(held_bytes=100), both_traces(pass_seconds=[1e-4] * 4)
@@ -103,34 +151,107 @@ class Report(unittest.TestCase):
                 self.assertEqual(Path(folder, name).read_bytes(), (docs / name).read_bytes())
 
 
+class Merging(unittest.TestCase):
+    def setUp(self) -> None:
+        self.older = results_with(replay={"vralloc": both_traces(n=1), "cub": both_traces(n=1)}, churn={}).data
+        self.newer = results_with(replay={"vralloc": {"a": {"n": 2}}}).data
+
+    def test_a_case_is_replaced_with_its_peers_and_the_rest_stays(self) -> None:
+        replay = {"vralloc": {"a": {"n": 2}, "b": {"n": 1}}, "cub": {"b": {"n": 1}}}
+        self.assertEqual(merged(self.older, self.newer)["sections"], {"replay": replay, "churn": {}})
+
+    def test_what_a_merge_drops_is_named(self) -> None:
+        self.assertEqual(losses(self.older, merged(self.older, self.newer)), [])
+        self.newer["settings"]["replay"]["options"] = "another"
+        self.assertEqual(losses(self.older, merged(self.older, self.newer)), ["replay no longer has cub, b"])
+
+    def test_a_section_never_mixes_settings_and_the_page_gives_each(self) -> None:
+        self.newer["settings"]["replay"]["machine"]["gpu"] = "another"
+        both = merged(self.older, self.newer)
+        self.assertEqual(both["sections"]["replay"], self.newer["sections"]["replay"])
+        self.assertRegex(report(Results(both)), "`replay`: measured on another.*\n- `churn`: measured on A <GPU>")
+
+
 class Processes(unittest.TestCase):
-    def test_each_case_has_a_new_process_and_a_death_is_a_result(self) -> None:
+    def run_cases(self, name: str, peers_stay: bool, fault: str = "die") -> list[dict[str, Any]]:
         script = """#!/bin/sh
             echo '{"gpu": "none"}'
-            read -r request
-            [ "$request" = die ] && { echo broken >&2; exit 1; }
-            echo "{\\"process\\": $$}"
+            while read -r request; do
+                [ "$request" = die ] && { echo broken >&2; exit 1; }
+                [ "$request" = babble ] && echo nonsense
+                echo "{\\"process\\": $$}"
+            done
         """
-        requests = [("cub", "first", "live"), ("cub", "second", "die"), ("cub", "third", "live")]
+        requests = [(name, str(case), request) for case, request in enumerate(["live", "live", fault, "live"])]
         with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "cub").write_text(script)
-            Path(folder, "cub").chmod(0o755)
-            cases = Runner(Path(folder), Path(folder)).run_section(requests, waits_for_wipe=False)["cub"]
-        self.assertEqual(cases["second"], {"error": "broken"})
-        self.assertNotEqual(cases["first"]["process"], cases["third"]["process"])
+            Path(folder, name).write_text(script)
+            Path(folder, name).chmod(0o755)
+            return list(Runner(Path(folder), Path(folder)).run_section(requests, peers_stay=peers_stay)[name].values())
+
+    def test_each_case_has_a_new_process_and_a_death_is_a_result(self) -> None:
+        for name, peers_stay in (("cub", False), ("vralloc", True)):
+            first, second, death, last = self.run_cases(name, peers_stay)
+            self.assertEqual(death, {"error": "broken"})
+            self.assertEqual(len({each["process"] for each in (first, second, last)}), 3)
+
+    def test_a_peer_that_stays_is_started_again_only_after_a_death(self) -> None:
+        first, second, _, last = self.run_cases("cub", peers_stay=True)
+        self.assertEqual(first["process"], second["process"])
+        self.assertNotEqual(first["process"], last["process"])
+
+    def test_an_answer_that_is_not_json_costs_one_case(self) -> None:
+        *_, babble, last = self.run_cases("cub", peers_stay=True, fault="babble")
+        self.assertIn("nonsense", babble["error"])
+        self.assertIn("process", last)
+
+    def test_live_jobs_take_all_their_steps_though_one_dies(self) -> None:
+        script = """
+            import json, sys
+            steps = 0
+            print("{}", flush=True)
+            for line in sys.stdin:
+                steps += int(line)
+                if sys.argv[1] == "torch":
+                    sys.exit("broken")
+                print(json.dumps({"step_ms": [1] * steps}), flush=True)
+        """
+        folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        (folder / "workloads").mkdir()
+        (folder / "workloads/run_probe.py").write_text(textwrap.dedent(script))
+        live = self.enterContext(closing(Live(folder, LIVE_SECTIONS, ["vralloc", "torch"])))
+        for section, steps in {"bert_serve": 150, "empty_cache": 12, "captures": 41, "full_card": 1}.items():
+            figures = live.run_section(section, rounds=2)
+            for probe in LIVE_SECTIONS[section].probes:
+                self.assertEqual(figures["vralloc"][probe], {"step_ms": [1] * steps})
+                self.assertEqual(figures["torch"][probe], {"error": "broken"})
 
 
 @unittest.skipUnless("BENCH_STAND_IN" in os.environ, "needs what .ci/steps/90-bench.sh builds")
 class OnTheStandInDriver(unittest.TestCase):
-    def test_the_harness_holds_what_sim_holds(self) -> None:
-        folder, stand_in = Path(os.environ["BENCH_FOLDER"]), os.environ["BENCH_STAND_IN"]
+    def setUp(self) -> None:
+        self.folder = Path(os.environ["BENCH_FOLDER"])
+        self.scratch = Path(self.enterContext(tempfile.TemporaryDirectory()))
+
+    def measure(self, *flags: str) -> Results:
+        stand_in, path = os.environ["BENCH_STAND_IN"], self.scratch / "results.json"
         driver = {"LD_LIBRARY_PATH": stand_in, "LD_PRELOAD": f"{stand_in}/runtime.so", "STAND_IN_MEMORY_MIB": "81000"}
-        part = ["--allocators=vralloc", "--traces=gpt2_pretrain,analytics", "--sections=efficiency,replay,churn,tight"]
-        command = [sys.executable, str(folder / "run.py"), "measure", *part]
-        subprocess.run(command, env=os.environ | driver, stdout=subprocess.DEVNULL, check=True)
-        results = Results.load(folder / "results.json")
-        verdicts = {target.measure: target.verdict() for target in targets(results)}
-        self.assertEqual(verdicts["`sim` against the GPU, widest gap in efficiency"], "met")
-        self.assertEqual(results.completed("vralloc", 1.02), 1)
-        self.assertIsNotNone(results.warm_ns("vralloc", "gpt2_pretrain"))
+        command = [sys.executable, str(self.folder / "run.py"), "measure", "--allocators=vralloc", f"--results={path}"]
+        subprocess.run([*command, *flags], env=os.environ | driver, stdout=subprocess.DEVNULL, check=True)
+        return Results.load(path)
+
+    def test_the_harness_holds_what_sim_holds(self) -> None:
+        self.measure("--traces=gpt2_pretrain,analytics", "--sections=traces,churn")
+        results = self.measure("--traces=gpt2_pretrain,analytics", "--sections=simulated")
+        self.assertEqual(reached(results)["`sim` against the GPU, widest gap in efficiency"][1], "met")
+        self.assertIsNotNone(results.completed("vralloc", 1.02))
+        self.assertIsNotNone(results.warm_ns("vralloc", "analytics"))
+        self.assertGreaterEqual(results.smallest_limit("analytics") or 0, 1)
         self.assertGreater(results.get("churn", "vralloc", "8", "pairs_per_second"), 0)
+
+    def test_the_probes_give_figures_for_both_builds(self) -> None:
+        baseline = shutil.copy(self.folder / "lib/libvralloc.so.1", self.scratch / "another build.so")
+        results = self.measure("--sections=cached,growth,bystander", f"--baseline={baseline}")
+        for key in CACHED_CASES:
+            self.assertIsNotNone(results.cached_ns("vralloc", key, baseline=True), key)
+        self.assertIsNotNone(results.get("growth", "vralloc", "all", "worst_call_seconds"))
+        self.assertIsNotNone(results.get("bystander", "vralloc", "all", "worst_seconds"))

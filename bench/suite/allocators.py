@@ -33,3 +33,6 @@ PINNED = (
     Allocator("malloc-host", "cudaMallocHost", "cuda"),
 )
 ALLOCATORS = {allocator.name: allocator for allocator in DEVICE + PINNED}
+PYTORCH = ("torch", "expandable")
+# The peers that are tightest or fastest on the traces. Not for `churn`, where the fastest is RMM's arena.
+ALLOCATOR_GROUPS = {"rivals": ["vralloc", "vralloc-plain", *PYTORCH, "async", "rmm-pool"]}

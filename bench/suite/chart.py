@@ -81,7 +81,7 @@ def chart(results: Results) -> str:
             label = f"{tick} ns" if tick < 1000 else f"{tick // 1000} µs"
             parts += [rule(x, TOP, x, BOTTOM), text(x, BOTTOM + 18, label)]
     parts += [
-        text((LEFT + RIGHT) / 2, HEIGHT - 12, f"Time for a call on {results.data['machine']['gpu']} (faster →)"),
+        text((LEFT + RIGHT) / 2, HEIGHT - 12, f"Time for a call on {results.gpu('replay')} (faster →)"),
         text(-(TOP + BOTTOM) / 2, 15, "Peak live ÷ peak held memory (tighter →)", 'transform="rotate(-90)"'),
     ]
 

@@ -3,25 +3,31 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from statistics import median
+from typing import Any
 
+from . import live, live_figures
 from .allocators import ALLOCATORS
 from .results import Figure, Results, ratio
 from .sections import (
     BANDWIDTH_CASES,
     BANDWIDTH_KINDS,
+    BYSTANDER_KERNEL_MS,
+    CACHED_CASES,
     CHURN_THREADS,
+    GROWTH_GIB,
     LIVE_COUNTS,
     LIVE_PATTERNS,
     MIB,
     PINNED_SIZES,
     TIGHT_FACTORS,
 )
+from .simulate import CARD_CASE, CARD_GIB, CARD_SHAPE
 from .targets import targets
-from .traces import PREFIX_CALLS, bundled
+from .traces import PREFIX_CALLS, bundled, every
 
 # A row's label, and its figure for an allocator's name.
 Row = tuple[str, Callable[[str], Figure]]
-LABELS = {name: allocator.label for name, allocator in ALLOCATORS.items()} | {"sim": "vralloc on `sim`"}
+LABELS = {name: allocator.label for name, allocator in ALLOCATORS.items()}
 
 
 def table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]], note: str = "") -> str:
@@ -32,16 +38,20 @@ def table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]], note
     return "\n\n".join(filter(None, (f"### {title}", "\n".join(lines), note)))
 
 
+def shown(figure: Figure, style: str) -> str:
+    return "–" if figure is None else style.format(figure)
+
+
 def comparison(title: str, unit: str, names: list[str], rows: Iterable[Row], digits: int, note: str = "") -> str:
     """A column for each allocator."""
     figures = {label: {name: figure_of(name) for name in names} for label, figure_of in rows}
-    shown = [name for name in names if any(row[name] is not None for row in figures.values())]
+    present = [name for name in names if any(row[name] is not None for row in figures.values())]
     body = [
-        [label, *("–" if row[name] is None else f"{row[name]:,.{digits}f}" for name in shown)]
+        [label, *(shown(row[name], f"{{:,.{digits}f}}") for name in present)]
         for label, row in figures.items()
         if any(figure is not None for figure in row.values())
     ]
-    return table(title, [unit, *(LABELS[name] for name in shown)], body, note)
+    return table(title, [unit, *(LABELS[name] for name in present)], body, note)
 
 
 def scaled(results: Results, section: str, case: str, key: str, unit: float) -> Callable[[str], Figure]:
@@ -52,13 +62,44 @@ def trace_rows(traces: list[str], figure_of: Callable[..., Figure]) -> list[Row]
     return [(trace, partial(figure_of, trace=trace)) for trace in traces]
 
 
-def setting(results: Results) -> str:
-    machine = "{gpu}, driver {driver}, {cores} cores of {cpu}".format(**results.data["machine"])
-    versions = ", ".join(f"{wheel} {version}" for wheel, version in results.data["versions"].items())
-    options = f"`VRALLOC_CONF={options}`" if (options := results.data["options"]) else "its default options"
-    left_out = ", ".join(trace for trace in bundled() if trace not in results.traces)
-    caveat = f" This run, and so every mean and count, leaves out {left_out}." if left_out else ""
-    return f"Measured on {machine}, with {versions}. vralloc has {options}.{caveat}"
+def describe(setting: dict[str, Any]) -> str:
+    options = f"`VRALLOC_CONF={setting['options']}`" if setting["options"] else "its default options"
+    if not setting["machine"]:
+        build = f", with vralloc {setting['versions']['vralloc']}" if "vralloc" in setting["versions"] else ""
+        return f"on `sim`{build}. vralloc has {options}."
+    machine = "{gpu}, driver {driver}, {cores} cores of {cpu}".format(**setting["machine"])
+    versions = ", ".join(f"{wheel} {version}" for wheel, version in setting["versions"].items())
+    return f"on {machine}, with {versions}. vralloc has {options}."
+
+
+def settings(results: Results) -> str:
+    sections_of: dict[str, list[str]] = {}
+    for section, setting in results.settings.items():
+        sections_of.setdefault(describe(setting), []).append(f"`{section}`")
+    lines = [f"- {', '.join(sections)}: measured {words}" for words, sections in sections_of.items()]
+    for section in ("efficiency", "replay"):
+        cases = results.cases(section)
+        if cases and (left_out := ", ".join(trace for trace in bundled() if trace not in cases)):
+            lines.append(f"- `{section}`, and so every target drawn from it, leaves out {left_out}.")
+    return "\n".join(lines)
+
+
+def tightness_table(results: Results) -> str:
+    def moves(trace: str) -> Figure:
+        return ratio(results.get("sim", "vralloc", trace, "page_moves"), 1)
+
+    columns: list[tuple[str, Callable[[str], Figure], str]] = [
+        ("Efficiency, %", partial(results.efficiency, "sim"), "{:.1f}"),
+        ("Page moves", moves, "{:,.0f}"),
+        ("Efficiency with a lagging GPU, %", partial(results.simulated_efficiency, "limits"), "{:.1f}"),
+        ("Smallest limit, × peak", results.smallest_limit, "{:.4f}"),
+    ]
+    names = [trace for trace in every() if any(figure_of(trace) is not None for _, figure_of, _ in columns)]
+    columns = [column for column in columns if any(column[1](trace) is not None for trace in names)]
+    rows = ([trace, *(shown(figure_of(trace), style) for _, figure_of, style in columns)] for trace in names)
+    fits = results.get("sim", "vralloc", CARD_CASE, "completed")
+    note = "" if fits is None else f"{CARD_SHAPE} {'completes' if fits else 'runs out of memory'} in {CARD_GIB} GiB."
+    return table("vralloc on `sim`", ["Trace", *(title for title, _, _ in columns)], rows, note)
 
 
 def memory_tables(results: Results) -> Iterator[str]:
@@ -72,7 +113,8 @@ def memory_tables(results: Results) -> Iterator[str]:
         "RMM arena is credited with the smallest arena that covers the addresses it used. cudaMalloc allocates "
         "only the blocks live at the peak, so its figure is an upper bound."
     )
-    yield comparison("Efficiency", "%", ["sim", *results.allocators("efficiency")], rows, 1, note)
+    yield comparison("Efficiency", "%", results.allocators("efficiency"), rows, 1, note)
+    yield tightness_table(results)
     rows = [(f"{factor} × peak free", partial(results.completed, factor=factor)) for factor in TIGHT_FACTORS]
     unit = f"Traces that complete, of {len(results.main_traces)}"
     yield comparison("Tight memory", unit, results.allocators("tight"), rows, 0)
@@ -80,13 +122,19 @@ def memory_tables(results: Results) -> Iterator[str]:
 
 def speed_tables(results: Results) -> Iterator[str]:
     names = results.allocators("replay")
-    rows = [*trace_rows(results.main_traces, results.warm_ns), ("**geometric mean**", results.mean_warm_ns)]
+    rows = [
+        *trace_rows(results.main_traces, results.warm_ns),
+        ("**geometric mean**", results.mean_warm_ns),
+        *trace_rows(results.extra_traces, results.warm_ns),
+    ]
     note = f"cudaMalloc's figure is one pass over the first {PREFIX_CALLS:,} calls."
     for name in names:
         if cut_short := ", ".join(results.stopped_after_two_passes(name)):
             note += f" {LABELS[name]}'s is its second pass on {cut_short}."
     yield comparison("Warm replay", "ns a call", names, rows, 0, note)
-    yield comparison("Cold replay", "ms", names, trace_rows(results.main_traces, results.cold_ms), 0)
+    yield comparison(
+        "Cold replay", "ms", names, trace_rows(results.main_traces + results.extra_traces, results.cold_ms), 0
+    )
 
     def calls(section: str, key: str, how: Callable[[list[float]], float]) -> Callable[[str], Figure]:
         return lambda name: results.call_ns(section, name, key, how)
@@ -100,6 +148,60 @@ def speed_tables(results: Results) -> Iterator[str]:
     yield comparison("Single calls", "ns", names, rows, 0)
     rows = [(f"{n} thread{'s' * (n > 1)}", partial(results.million_pairs, threads=n)) for n in CHURN_THREADS]
     yield comparison("Churn", "Million pairs a second, in all", results.allocators("churn"), rows, 2)
+
+
+def cached_table(results: Results) -> str:
+    def cell(name: str, key: str) -> str:
+        baseline = results.cached_ns(name, key, baseline=True)
+        return shown(results.cached_ns(name, key), "{:,.0f}") + (f" ({baseline:,.0f})" if baseline else "")
+
+    names = results.allocators("cached")
+    rows = [[label, *(cell(name, key) for name in names)] for key, label in CACHED_CASES.items() if names]
+    compared = any(results.cached_ns(name, "simplest", baseline=True) for name in names)
+    note = "In brackets: the baseline build, taking turns in the same process." if compared else ""
+    return table("Cached calls", ["ns", *(LABELS[name] for name in names)], rows, note)
+
+
+def neighbour_tables(results: Results) -> Iterator[str]:
+    figures = {
+        "worst 4 KiB call meanwhile": "worst_call_seconds",
+        "worst 4 KiB call in as long with no growth": "quiet_worst_call_seconds",
+        "the large allocation": "growth_seconds",
+    }
+    rows = [(label, scaled(results, "growth", "all", key, 1e-3)) for label, key in figures.items()]
+    yield comparison(f"While another thread takes {GROWTH_GIB} GiB", "ms", results.allocators("growth"), rows, 3)
+    rows = [(which, scaled(results, "bystander", "all", f"{which}_seconds", 1e-3)) for which in ("median", "worst")]
+    title = f"An idle stream's job beside a {BYSTANDER_KERNEL_MS} ms kernel"
+    yield comparison(title, "ms", results.allocators("bystander"), rows, 2)
+
+
+def live_tables(results: Results) -> Iterator[str]:
+    def mib(section: str, key: str) -> Callable[[str], Figure]:
+        return partial(live_figures.mib, results, section, key)
+
+    late = f"past the first {live_figures.SETTLING_REQUESTS}"
+    rows: list[Row] = [
+        ("all requests but the first, ms", partial(live_figures.total_ms, results, "bert_serve")),
+        ("over the faster PyTorch mode, %", partial(live_figures.serving_slowdown, results)),
+        (f"worst request {late}, % over that mode", partial(live_figures.worst_request, results)),
+        (f"requests {late} over +{live_figures.SLOW_REQUEST_PERCENT}%", partial(live_figures.slow_requests, results)),
+        ("held, MiB", mib("bert_serve", "held_bytes")),
+    ]
+    yield comparison("bert_serve, live", "", results.allocators("bert_serve"), rows, 1)
+    rows = [
+        ("median step, ms", partial(live_figures.median_ms, results, "empty_cache")),
+        ("held at the peak, MiB", mib("empty_cache", "held_bytes")),
+        ("held after the call, MiB", mib("empty_cache", "held_after_bytes")),
+    ]
+    yield comparison("A training step with `empty_cache()`", "", results.allocators("empty_cache"), rows, 1)
+    rows = []
+    for probe in live.SECTIONS["captures"].probes:
+        model = f"{probe.removeprefix('captures_')} model"
+        rows.append((f"{model}: graphs captured", partial(live_figures.captures, results, probe)))
+        rows.append((f"{model}: median call, ms", partial(live_figures.median_ms, results, "captures", probe=probe)))
+    yield comparison("Identical `generate()` calls", "", results.allocators("captures"), rows, 0)
+    rows = [("free at the start", mib("full_card", "room_bytes")), ("live when full", mib("full_card", "live_bytes"))]
+    yield comparison("Round-sized tensors on a full card", "MiB", results.allocators("full_card"), rows, 0)
 
 
 def scaling_table(results: Results) -> str:
@@ -118,7 +220,7 @@ def scaling_table(results: Results) -> str:
 
 def move_tables(results: Results) -> Iterator[str]:
     rows = []
-    for trace in results.traces:
+    for trace in results.main_traces + results.extra_traces:
         if steps := results.get("efficiency", "vralloc", trace, "moves_by_step"):
             passes = (results.get("replay", "vralloc", trace, key) for key in ("pass_moves", "pass_maps"))
             warm = [f"{counts[-1]:,}" if counts else "–" for counts in passes]
@@ -156,18 +258,30 @@ def pinned_table(results: Results) -> str:
     return comparison("Pinned host memory", "", results.allocators("pinned"), rows, 1)
 
 
-def report(results: Results) -> str:
+def paragraphs(*parts: str) -> str:
+    return "\n\n".join(filter(None, parts))
+
+
+def summary(results: Results) -> str:
     header = ["Measure", "Target", "vralloc", "Best caching peer", "Result"]
+    return paragraphs(settings(results), table("Targets", header, (target.cells() for target in targets(results))))
+
+
+def tables(results: Results) -> str:
     failures = "".join(f"\n    {failure}" for failure in results.failures())
-    parts = (
-        setting(results),
-        table("Targets", header, (target.cells() for target in targets(results))),
+    return paragraphs(
         *memory_tables(results),
         *speed_tables(results),
+        cached_table(results),
+        *neighbour_tables(results),
+        *live_tables(results),
         scaling_table(results),
         *move_tables(results),
         bandwidth_table(results),
         pinned_table(results),
         failures and f"### Failed measurements\n{failures}",
     )
-    return "\n\n".join(filter(None, parts))
+
+
+def report(results: Results) -> str:
+    return paragraphs(summary(results), tables(results))

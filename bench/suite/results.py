@@ -6,6 +6,7 @@ from pathlib import Path
 from statistics import fmean, geometric_mean
 from typing import Any
 
+from .allocators import ALLOCATORS, PYTORCH
 from .errors import BenchmarkError
 from .sections import LIVE_COUNTS, main_traces
 from .traces import PREFIX_CALLS
@@ -28,6 +29,7 @@ class Results:
     def __init__(self, data: dict[str, Any]) -> None:
         self.data = data
         self.traces: dict[str, dict[str, Any]] = data["traces"]
+        self.settings: dict[str, dict[str, Any]] = {section: data["settings"][section] for section in data["sections"]}
         self.main_traces = main_traces(self.traces)
         self.extra_traces = [trace for trace in self.traces if trace not in self.main_traces]
 
@@ -39,16 +41,22 @@ class Results:
             raise BenchmarkError(f"{path} is not a result of this benchmark: {error!r}") from error
 
     def allocators(self, section: str) -> list[str]:
-        return list(self.data["sections"].get(section, {}))
+        return [name for name in ALLOCATORS if name in self.data["sections"].get(section, {})]
+
+    def cases(self, section: str) -> list[str]:
+        """Those that any allocator was given."""
+        return list({case: None for cases in self.data["sections"].get(section, {}).values() for case in cases})
+
+    def gpu(self, section: str) -> str:
+        return str(self.settings[section]["machine"]["gpu"])
 
     def get(self, section: str, name: str, case: str, key: str) -> Any:
         return self.data["sections"].get(section, {}).get(name, {}).get(case, {}).get(key)
 
     def failures(self) -> list[str]:
-        sections = self.data["sections"] | {"sim": {"vralloc": self.data["sim"]}}
         return [
             f"{section}, {name}, {case}: {' '.join(figures['error'].split())}"
-            for section, allocators in sections.items()
+            for section, allocators in self.data["sections"].items()
             for name, cases in allocators.items()
             for case, figures in cases.items()
             if "error" in figures
@@ -59,10 +67,22 @@ class Results:
 
     def efficiency(self, name: str, trace: str) -> Figure:
         if name == "sim":
-            return self._percent_live(trace, self.data["sim"].get(trace, {}).get("held_bytes"))
+            return self.simulated_efficiency("sim", trace)
         # The arena takes the whole card, so it is credited with the size that its user would choose in hindsight.
         key = "address_span_bytes" if name == "rmm-arena" else "held_bytes"
         return self._percent_live(trace, self.get("efficiency", name, trace, key))
+
+    def simulated_efficiency(self, section: str, trace: str) -> Figure:
+        live, held = (self.get(section, "vralloc", trace, key) for key in ("peak_live_bytes", "peak_held_bytes"))
+        return ratio(live and 100 * live, held)
+
+    def smallest_limit(self, trace: str) -> Figure:
+        return ratio(self.get("limits", "vralloc", trace, "smallest_limit_ratio"), 1)
+
+    def held_against_pytorch(self, trace: str) -> Figure:
+        """vralloc's memory over that of the tighter mode."""
+        ours, *theirs = (self.get("efficiency", name, trace, "held_bytes") for name in ("vralloc", *PYTORCH))
+        return ratio(ours, combine(min, theirs))
 
     def mean_efficiency(self, name: str) -> Figure:
         return combine(fmean, (self.efficiency(name, trace) for trace in self.main_traces))
@@ -77,7 +97,7 @@ class Results:
         return combine(fmean, (self._percent_live(*item) for item in held.items()))
 
     def sim_gap(self) -> Figure:
-        pairs = ([self.efficiency(name, trace) for name in ("sim", "vralloc")] for trace in self.traces)
+        pairs = ([self.efficiency(name, trace) for name in ("sim", "vralloc")] for trace in self.cases("efficiency"))
         return combine(max, (combine(lambda both: max(both) - min(both), pair) for pair in pairs))
 
     def warm_ns(self, name: str, trace: str) -> Figure:
@@ -86,7 +106,7 @@ class Results:
         return 1e9 * min(passes[2:] or passes[-1:]) / calls if passes else None
 
     def stopped_after_two_passes(self, name: str) -> list[str]:
-        return [trace for trace in self.main_traces if len(self.get("replay", name, trace, "pass_seconds") or []) == 2]
+        return [trace for trace in self.traces if len(self.get("replay", name, trace, "pass_seconds") or []) == 2]
 
     def mean_warm_ns(self, name: str) -> Figure:
         return combine(geometric_mean, (self.warm_ns(name, trace) for trace in self.main_traces))
@@ -104,8 +124,13 @@ class Results:
     def completed(self, name: str, factor: float) -> Figure:
         return combine(sum, (self.get("tight", name, f"{trace} {factor}", "completed") for trace in self.main_traces))
 
+    def cached_ns(self, name: str, key: str, baseline: bool = False) -> Figure:
+        builds = self.get("cached", name, "all", key) or []
+        return 1e9 * builds[baseline] if len(builds) > baseline else None
+
     def move_percent(self, trace: str) -> Figure:
-        return ratio(self.get("efficiency", "vralloc", trace, "move_seconds"), self.traces[trace]["wall_seconds"] / 100)
+        seconds = self.get("efficiency", "vralloc", trace, "move_seconds")
+        return ratio(seconds and 100 * seconds, self.traces[trace].get("wall_seconds"))
 
     def moves_by_step(self) -> dict[int, int]:
         """In the job that repeats one step. The first mark ends step 2, and nothing follows the last."""

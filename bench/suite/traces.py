@@ -23,9 +23,27 @@ class Call(NamedTuple):
     op: int
 
 
+def in_folder(name: str) -> dict[str, Path]:
+    return {path.name.removesuffix(".csv.xz"): path for path in sorted((FOLDER / name).glob("*.csv.xz"))}
+
+
 def bundled() -> dict[str, Path]:
-    paths = sorted(FOLDER.glob("*.csv.xz")) + sorted(FOLDER.glob("extra/*.csv.xz"))
-    return {path.name.removesuffix(".csv.xz"): path for path in paths}
+    """The traces of real jobs."""
+    return in_folder(".") | in_folder("extra") | in_folder("held_out")
+
+
+def shapes() -> dict[str, Path]:
+    """The generated traces, which run only on `sim`."""
+    return in_folder("shapes")
+
+
+def every() -> dict[str, Path]:
+    return bundled() | shapes()
+
+
+def groups() -> dict[str, list[str]]:
+    folders = {"main": ".", "extra": "extra", "held_out": "held_out", "shapes": "shapes"}
+    return {group: list(in_folder(folder)) for group, folder in folders.items()}
 
 
 def parse(lines: Iterable[str]) -> Iterator[Call]:
