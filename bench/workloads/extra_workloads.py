@@ -203,6 +203,13 @@ def rmm_rows(events: Iterable[Event]) -> Iterator[str]:
             yield f"{thread},{clock:%H:%M:%S.%f},{action},{event.address:#x},{event.size},{event.stream:#x}"
 
 
+def save(folder: Path, name: str, seconds: float, rows: Iterable[str]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / f"{name}.json").write_text(json.dumps({"wall_seconds": round(seconds, 3)}) + "\n")
+    with lzma.open(folder / f"{name}.csv.xz", "wt") as file:
+        file.writelines(f"{row}\n" for row in rows)
+
+
 WORKLOADS = {
     "serving": (serving, record_torch, plain_rows),
     "analytics": (analytics, record_cupy, plain_rows),
@@ -216,12 +223,9 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     args = parser.parse_args()
     job, record, rows = WORKLOADS[args.name]
-    args.folder.mkdir(parents=True, exist_ok=True)
     random.seed(0)
     seconds, events = record(job())
-    (args.folder / f"{args.name}.json").write_text(json.dumps({"wall_seconds": round(seconds, 3)}) + "\n")
-    with lzma.open(args.folder / f"{args.name}.csv.xz", "wt") as file:
-        file.writelines(f"{row}\n" for row in rows(events))
+    save(args.folder, args.name, seconds, rows(events))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Generates traces with shapes that no recorded job has. It needs no GPU.
 
+Usage:
     python shapes.py NAME [key=value...] > trace.csv
     python shapes.py server streams=8 seed=2 > trace.csv
 """
