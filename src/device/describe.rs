@@ -36,7 +36,7 @@ fn describe(parts: &Parts, heap: &Slot, id: NodeId, run: Span) -> RangeInfo {
     let state = match node.state {
         State::Live => RangeState::Live,
         State::Held => RangeState::Pending,
-        State::Free | State::Kept | State::Edge => RangeState::Free,
+        State::Free | State::Edge => RangeState::Free,
     };
     let label = (state == RangeState::Live).then_some(node.label);
     RangeInfo {

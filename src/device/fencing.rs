@@ -86,10 +86,11 @@ pub fn poll_pending(parts: &Parts, index: usize, poll: Poll) -> bool {
 ///
 /// The stream must be attached. Another thread could start a capture on it between our check and
 /// our record, so it must also announce its captures or be this thread's alone, unless the caller
-/// `accepts_race`. Otherwise the stream's next free records the fence.
+/// `accepts_race`. Either way the stream's next frees record fences.
 pub fn fence_from_outside(parts: &Parts, id: HeapId, accepts_race: bool) {
     let reopen = || parts.pools.heaps().reopen(id);
-    let Some(heap) = reopen().filter(|heap| heap.timeline().has_unfenced()) else { return };
+    let Some(mut heap) = reopen().filter(|heap| heap.timeline().has_unfenced()) else { return };
+    heap.ask_for_fence();
     let (stream, is_this_threads) = (heap.stream().clone(), heap.is_this_threads());
     drop(heap);
     let fence = || stream.while_eager(|| fence_late(parts, id, &stream));
@@ -102,9 +103,6 @@ pub fn fence_from_outside(parts: &Parts, id: HeapId, accepts_race: bool) {
         }
         Attachment::Attached { .. } if is_this_threads || accepts_race => drop(fence()),
         Attachment::Attached { .. } | Attachment::Plain | Attachment::Detached(_) => {}
-    }
-    if let Some(mut heap) = reopen() {
-        heap.ask_for_fence();
     }
 }
 

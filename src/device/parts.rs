@@ -106,6 +106,12 @@ impl Parts {
         Ok(())
     }
 
+    /// Like [`Parts::drain`], but the caller polls for the end.
+    pub fn drain_aside(&self, context: &Arc<Context>) {
+        context.drain_aside();
+        self.memory.budget().in_book(|book| book.count(Counter::Drains, 1));
+    }
+
     /// Every context whose work could use this device's memory.
     pub fn all_contexts(&self) -> Vec<Arc<Context>> {
         [self.registry.contexts(), self.memory.peers()].concat()

@@ -23,7 +23,7 @@ pub fn passed_mappings(_turn: &Turn<'_>, heap: &mut HeapGuard<'_>) -> Vec<Return
 pub fn returned(parts: &Parts, heap: &HeapGuard<'_>, extent: Extent) -> Return {
     parts.memory.directory().clear(extent.span, parts.owner(heap.index()));
     let (pool, context) = (heap.pool().budget().clone(), heap.stream().context.clone());
-    let Extent { span, class, backing } = extent;
+    let Extent { span, class, backing, .. } = extent;
     Return { span, memory: Some((backing, class)), is_mapped: true, pool, context }
 }
 

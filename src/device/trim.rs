@@ -12,9 +12,9 @@ use super::returning::{passed_mappings, returned, take_for_driver};
 use super::tidy;
 use crate::error::Result;
 use crate::heap::{Idle, Looker, Order};
-use crate::order::Hold;
+use crate::order::{Context, Hold};
 use crate::policy::tuning::{GRAPH_NOTICE, PLAIN_FREE_WAIT, POLL_PAUSE, RELEASE_WAIT, TRIM_WAIT};
-use crate::policy::{GrowthBudget, Readiness, Reuse};
+use crate::policy::{Readiness, Reuse};
 use crate::pools::{HeapId, Pool, Slot};
 use crate::range::Stamp;
 use crate::stats::Counter;
@@ -68,7 +68,7 @@ pub fn trim(parts: &Parts, pool: Option<Arc<Pool>>, keep: u64) -> Result<()> {
         parts.driver.pause(GRAPH_NOTICE);
     }
     for pool in pool.clone().map_or_else(|| parts.pools.all(), |pool| vec![pool]) {
-        *pool.growth() = GrowthBudget::default();
+        pool.growth().note_trim();
     }
     reclaim(parts, goal, Patience::of(TRIM_WAIT))
 }
@@ -226,7 +226,19 @@ impl Outstanding {
                 is_fenced && heap.pending().bytes(Readiness::NeedsDrain) == 0
             };
             heaps.retain(|id| !is_later(id));
-            parts.drain(&cover_with_drain(parts, &heaps))?;
+            // A plain stream's last frees need a drain only because it may have been destroyed. It
+            // may as well be waiting for this thread, so that wait must have a bound like any other.
+            let (plain, others): (Vec<HeapId>, _) = heaps.into_iter().partition(|id| {
+                let heap = parts.pools.heaps().lock(id.index);
+                heap.order() == Order::Plain && heap.pending().bytes(Readiness::NeedsDrain) == 0
+            });
+            let (of_plain, of_others) =
+                (cover_with_drain(parts, &plain), cover_with_drain(parts, &others));
+            parts.drain(&of_others)?;
+            let is_left = |context: &&Arc<Context>| {
+                !of_others.iter().any(|drained| Arc::ptr_eq(drained, context))
+            };
+            of_plain.iter().filter(is_left).for_each(|context| parts.drain_aside(context));
         }
         Ok(outstanding)
     }

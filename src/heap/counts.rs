@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use crate::policy::Work;
 use crate::stats::{Account, Member};
 use crate::units::SizeClass;
 
@@ -10,7 +11,7 @@ pub struct Counts {
     live: [u64; 2],
     /// The bytes of freed blocks that still count as active, since other streams may use them.
     freed_but_active: [u64; 2],
-    allocations: u64,
+    work: Work,
     device: Member,
     /// The default pool has no figures of its own.
     pool: Option<Box<Member>>,
@@ -21,7 +22,7 @@ impl Counts {
         Counts {
             live: [0; 2],
             freed_but_active: [0; 2],
-            allocations: 0,
+            work: Work::default(),
             device: Member::new(device, heap),
             pool: pool.map(|account| Box::new(Member::new(account, heap))),
         }
@@ -31,7 +32,7 @@ impl Counts {
     #[inline(always)]
     pub(super) fn allocate(&mut self, class: SizeClass, requested: u64, len: u64) -> bool {
         self.live[class as usize] += len;
-        self.allocations += 1;
+        self.work = self.work.with_block(len);
         let in_pool = self.pool.as_mut().is_none_or(|pool| pool.allocate(class, requested, len));
         self.device.allocate(class, requested, len) & in_pool
     }
@@ -72,8 +73,8 @@ impl Counts {
         SizeClass::BOTH.into_iter().map(|class| self.active_bytes_of(class)).sum()
     }
 
-    /// How many blocks it has ever counted.
-    pub fn allocations(&self) -> u64 {
-        self.allocations
+    /// All the blocks that it has ever counted.
+    pub fn work(&self) -> Work {
+        self.work
     }
 }

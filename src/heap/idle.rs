@@ -20,7 +20,7 @@ pub enum Looker {
     /// The heap's own stream, which needs no fence to follow itself.
     OwnStream,
     OtherStream,
-    /// Nobody who can wait. It is shown the finished part of a hole that a later free has joined.
+    /// Nobody who can wait.
     Driver,
 }
 
@@ -70,7 +70,7 @@ impl Idle {
                 true => extents.first_stretch(whole, |span| !extents.is_anchored(span))?,
                 false => whole,
             };
-            if looker == Looker::Driver && !heap.timeline().has_passed(node.stamp) {
+            if looks_inside(heap, node.stamp, looker) {
                 span = extents
                     .first_stretch(span, |span| heap.has_finished_with(span))
                     .unwrap_or(span);
@@ -138,6 +138,18 @@ impl Idle {
     }
 }
 
+/// Whether `looker` is shown the finished part of a hole that a later free has joined, since it
+/// cannot wait for the whole.
+fn looks_inside(heap: &Heap, stamp: Stamp, looker: Looker) -> bool {
+    match (looker, heap.timeline().readiness(stamp)) {
+        (Looker::OwnStream, _) | (_, Readiness::Ready) => false,
+        (Looker::OtherStream, readiness) => {
+            readiness >= Readiness::Unfenced && heap.order() == Order::Plain
+        }
+        (Looker::Driver, _) => true,
+    }
+}
+
 fn readiness(
     heap: &Heap,
     span: Span,
@@ -147,7 +159,7 @@ fn readiness(
 ) -> Readiness {
     let of_stream = match (looker, heap.timeline().readiness(stamp)) {
         (Looker::OwnStream, readiness) => readiness.min(Readiness::InOrder),
-        (Looker::Driver, _) if heap.has_finished_with(span) => Readiness::Ready,
+        _ if looks_inside(heap, stamp, looker) && heap.has_finished_with(span) => Readiness::Ready,
         (_, readiness) => readiness,
     };
     of_stream.max(entry.map_or(Readiness::Ready, Pending::readiness))

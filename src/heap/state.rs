@@ -13,7 +13,7 @@ use super::pending::{Pending, PendingList};
 use crate::memory::{Backing, Extent};
 use crate::order::{Capture, Hold, PlannedFence, Stream, ThreadId, Timeline};
 use crate::policy::tuning::PROTECTED_SEGMENT;
-use crate::policy::{BlockSpec, Need, Reuse, Strategy, is_worth_a_fence};
+use crate::policy::{BlockSpec, FenceSchedule, Need, Reuse, Strategy, is_worth_a_fence};
 use crate::range::{Label, NodeId, Ranges, Stamp, State};
 use crate::stats::Member;
 use crate::units::{Address, MIN_ALIGNMENT, SizeClass, Span, StreamHandle};
@@ -28,8 +28,7 @@ enum Users {
 pub struct Heap {
     order: Order,
     strategy: Strategy,
-    /// Another heap found memory here that no fence covered.
-    wants_fence: bool,
+    fence_schedule: FenceSchedule,
     stream: Arc<Stream>,
     ranges: Ranges,
     counts: Counts,
@@ -58,7 +57,7 @@ impl Heap {
     pub fn new(stream: Arc<Stream>, order: Order, strategy: Strategy, counts: Counts) -> Heap {
         Heap {
             order,
-            wants_fence: false,
+            fence_schedule: FenceSchedule::new(order == Order::Plain),
             stream,
             ranges: Ranges::new(strategy.has_pages()),
             strategy,
@@ -153,6 +152,7 @@ impl Heap {
 
     pub fn set_order(&mut self, order: Order) {
         self.order = order;
+        self.fence_schedule = FenceSchedule::new(order == Order::Plain);
     }
 
     pub fn note_user(&mut self) {
@@ -188,8 +188,7 @@ impl Heap {
         }
         let len = (spec.bytes + MIN_ALIGNMENT - 1) & !(MIN_ALIGNMENT - 1);
         let (class, label) = (SizeClass::of(len), self.label(spec));
-        let kept = if class == SizeClass::Small { self.ranges.reuse(len, label) } else { None };
-        let node = kept.or_else(|| self.ranges.place_by_fit(class, len, label))?;
+        let node = self.ranges.place_by_fit(class, len, label)?;
         Some(self.count_block(node))
     }
 
@@ -300,8 +299,8 @@ impl Heap {
     #[inline(always)]
     pub fn needs_fence(&self, block: NodeId, has_siblings: impl FnOnce() -> bool) -> bool {
         let node = &self.ranges[block];
-        self.order == Order::Plain
-            || self.wants_fence
+        self.fence_schedule.is_due(node.len, self.order == Order::Plain)
+            || self.may_be_a_dead_streams()
             || (node.class == SizeClass::Large
                 && has_siblings()
                 && is_worth_a_fence(node.len, || self.ranges.merged_len(block)))
@@ -310,21 +309,15 @@ impl Heap {
     /// Frees a [`Heap::usual_block`], with the stamp of a planned fence if it has one.
     #[inline(always)]
     pub fn free_usual(&mut self, block: NodeId, stamp: Option<Stamp>) {
-        let stamp = stamp.unwrap_or_else(|| self.timeline.stamp());
         let node = &self.ranges[block];
         let (class, requested, span) = (node.class, node.label.requested, node.span());
+        let stamp = stamp.unwrap_or_else(|| {
+            self.fence_schedule.note_unfenced(span.len);
+            self.timeline.stamp()
+        });
         self.counts.free_and_deactivate(class, requested, span.len);
         self.free_log.note(span, stamp);
-        if class == SizeClass::Small && self.strategy.has_pages() {
-            self.ranges.keep(block, stamp);
-        } else {
-            self.ranges.free(block, stamp);
-        }
-    }
-
-    /// Makes holes of the small blocks that were kept whole. Any look at holes must follow this.
-    pub fn merge_recent(&mut self) {
-        self.ranges.merge_recent();
+        self.ranges.free(block, stamp);
     }
 
     /// Ends a block and counts its free. Its range stays set aside until [`Heap::release_ended`].
@@ -342,6 +335,7 @@ impl Heap {
     pub fn stamp_ended(&mut self, node: NodeId) {
         let stamp = self.timeline.stamp();
         self.ranges.restamp(node, stamp);
+        self.fence_schedule.note_unfenced(self.ranges[node].len);
         self.free_log.note(self.ranges[node].span(), stamp);
     }
 
@@ -388,7 +382,7 @@ impl Heap {
 
     /// Plans a fence over all frees so far, and over whatever the stream was just made to wait for.
     pub fn plan_prompt_fence(&mut self) -> PlannedFence {
-        self.wants_fence = false;
+        self.fence_schedule.note_fence(self.extents.bytes());
         self.timeline.stamp();
         self.timeline.plan_fence(true, self.may_be_a_dead_streams())
     }
@@ -400,15 +394,18 @@ impl Heap {
     }
 
     /// With no id, its fences may be those of a destroyed stream that had the same handle.
+    #[inline(always)]
     pub fn may_be_a_dead_streams(&self) -> bool {
         self.order == Order::Plain
             && self.stream.id.is_none()
             && self.stream.handle != StreamHandle::LEGACY
     }
 
-    /// Has the stream's next free record the fence that could not be recorded from outside.
+    /// Has the stream's next frees record fences, if any so far has none.
     pub fn ask_for_fence(&mut self) {
-        self.wants_fence = self.timeline.has_unfenced();
+        if self.timeline.has_unfenced() {
+            self.fence_schedule.note_demand();
+        }
     }
 
     pub fn timeline_mut(&mut self) -> &mut Timeline {

@@ -18,6 +18,8 @@ pub struct Extent {
     pub span: Span,
     pub class: SizeClass,
     pub backing: Backing,
+    /// It has been mapped elsewhere before.
+    pub has_moved: bool,
 }
 
 impl Extent {

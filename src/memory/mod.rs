@@ -185,9 +185,14 @@ impl Memory {
         };
         let pages = self.create_and_map(pool, start, class, moved, new_sizes)?;
         site.span = Span { start: rest, len: unused };
-        let extents = pages.iter().scan(start, |start, page| {
+        let extents = pages.iter().enumerate().scan(start, |start, (index, page)| {
             let span = Span { start: std::mem::replace(start, *start + page.len), len: page.len };
-            Some(Extent { span, class, backing: Backing::Page(page.handle) })
+            Some(Extent {
+                span,
+                class,
+                backing: Backing::Page(page.handle),
+                has_moved: index < moved.len(),
+            })
         });
         Ok(extents.collect())
     }
@@ -230,7 +235,7 @@ impl Memory {
     pub fn allocate_plain(&self, pool: &Budget, class: SizeClass, len: u64) -> Result<Extent> {
         let start =
             self.within_limits(pool, class, &[len], || self.driver.allocate(self.place(), len))?;
-        Ok(Extent { span: Span { start, len }, class, backing: Backing::Plain })
+        Ok(Extent { span: Span { start, len }, class, backing: Backing::Plain, has_moved: false })
     }
 
     pub fn directory(&self) -> &Directory {

@@ -64,6 +64,15 @@ pub enum NoStreamFence {
     Event,
 }
 
+/// What a pool gives up while the device has room.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Preference {
+    #[default]
+    Balance,
+    Memory,
+    Speed,
+}
+
 /// Who set an option last.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Origin {
@@ -92,6 +101,7 @@ pub struct Values {
     pub strategy: Option<Strategy>,
     pub limit: Limit,
     pub growth_slack: f64,
+    pub prefer: Preference,
     pub stream_waits: bool,
     pub no_stream_fence: NoStreamFence,
     pub oom_wait_ms: u64,

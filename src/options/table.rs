@@ -3,7 +3,7 @@
 use std::ffi::CStr;
 
 use super::values::{self, Parsed};
-use super::{NoStreamFence, Strategy, Values};
+use super::{NoStreamFence, Preference, Strategy, Values};
 use crate::error::{Error, Result};
 
 /// Where an option may be set, and until when.
@@ -47,6 +47,12 @@ const STRATEGIES: &[(&str, Option<Strategy>)] = &[
 
 const NO_STREAM_FENCES: &[(&str, NoStreamFence)] =
     &[("drain", NoStreamFence::Drain), ("event", NoStreamFence::Event)];
+
+const PREFERENCES: &[(&str, Preference)] = &[
+    ("balance", Preference::Balance),
+    ("memory", Preference::Memory),
+    ("speed", Preference::Speed),
+];
 
 pub const TABLE: &[Row] = &[
     Row {
@@ -192,6 +198,14 @@ pub const TABLE: &[Row] = &[
         help: c"Tell compute-sanitizer where each block begins and ends. The default strategy is then segments, and every free waits for the device.",
         set: |o, text| values::boolean(text).map(|v| o.sanitizer = v),
         show: |o| o.sanitizer.to_string(),
+    },
+    Row {
+        c_name: c"prefer",
+        default: "balance",
+        scope: Scope::Pool,
+        help: c"While the device has room: memory holds the least, whatever that costs; speed holds up to twice the peak rather than move pages or make streams wait; balance grows only as far as saves real time.",
+        set: |o, text| values::choice(text, PREFERENCES).map(|v| o.prefer = v),
+        show: |o| values::show_choice(o.prefer, PREFERENCES),
     },
 ];
 

@@ -8,6 +8,7 @@ use crossbeam_queue::SegQueue;
 use crate::driver::{ContextHandle, Driver, Entered, EventHandle};
 use crate::error::Result;
 use crate::sync::atomic::{AtomicU64, Ordering};
+use crate::sync::thread;
 use crate::units::StreamHandle;
 
 pub struct Context {
@@ -17,6 +18,8 @@ pub struct Context {
     spare_events: SegQueue<EventHandle>,
     drains_begun: AtomicU64,
     drains_ended: AtomicU64,
+    /// Calls of [`Context::drain_aside`] that its thread has not yet answered.
+    drains_asked_aside: AtomicU64,
     is_known_dead: AtomicBool,
 }
 
@@ -40,6 +43,7 @@ impl Context {
             spare_events: SegQueue::new(),
             drains_begun: AtomicU64::new(0),
             drains_ended: AtomicU64::new(0),
+            drains_asked_aside: AtomicU64::new(0),
             is_known_dead: AtomicBool::new(false),
         }
     }
@@ -79,6 +83,27 @@ impl Context {
         }
         self.drains_ended.fetch_max(drain, Ordering::SeqCst);
         Ok(())
+    }
+
+    /// Has a drain begin on a thread of its own, so that the caller can stop waiting for it. If that
+    /// fails, what it would have released stays pending.
+    pub fn drain_aside(self: &Arc<Context>) {
+        if self.drains_asked_aside.fetch_add(1, Ordering::SeqCst) > 0 {
+            return;
+        }
+        let context = self.clone();
+        let drain_until_answered = move || {
+            let mut asked = 1;
+            while asked > 0 {
+                let _ = context.drain();
+                // A call that came during the drain needs another, which one drain can answer.
+                asked = context.drains_asked_aside.fetch_sub(asked, Ordering::SeqCst) - asked;
+            }
+        };
+        if thread::Builder::new().name("vralloc-drain".into()).spawn(drain_until_answered).is_err()
+        {
+            self.drains_asked_aside.store(0, Ordering::SeqCst);
+        }
     }
 }
 

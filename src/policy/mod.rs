@@ -3,13 +3,17 @@
 //! Nothing here takes a lock or calls a driver, so each rule can be read and tested alone. All
 //! tuned numbers are in [`tuning`].
 
+mod fencing;
 mod growth;
+mod pace;
 mod sizing;
 mod strategy;
 pub mod tuning;
 mod waiting;
 
-pub use growth::{GrowthBudget, HeapSlack, Miss, StreamName, cache_bound};
-pub use sizing::{LARGEST_OVERSHOOT, PageRequest, segment_size};
+pub use fencing::{FenceSchedule, is_worth_a_fence};
+pub use growth::{GrowthBudget, HeapSlack, Miss, StreamName, cache_bound, is_frugal, is_roomy};
+pub use pace::Work;
+pub use sizing::{LARGEST_OVERSHOOT, PageRequest, is_round, segment_size};
 pub use strategy::{BlockSpec, Need, Reuse, Strategy};
-pub use waiting::{Effort, Readiness, Waiter, is_worth_a_fence};
+pub use waiting::{Effort, Readiness, Waiter, growth_before_waiting};

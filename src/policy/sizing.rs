@@ -1,8 +1,9 @@
 //! How much to ask the driver for, under each strategy.
 
 use super::tuning::{
-    FULL_SPEED_BLOCK, FULL_SPEED_PAGE, LARGEST_PAGE, PAGES_IN_A_BLOCK, PAGES_IN_A_POOL,
-    PINNED_GRAIN, POOL_PER_ROUNDING, SHARED_SEGMENT,
+    BLOCKS_IN_A_PAGE, FULL_SPEED_BLOCK, FULL_SPEED_PAGE, LARGEST_PAGE, PAGES_IN_A_BLOCK,
+    PAGES_IN_A_HEAP, PAGES_IN_A_HURRIED_HEAP, PAGES_IN_A_POOL, PINNED_GRAIN, POOL_PER_ROUNDING,
+    ROUND_BLOCK, SHARED_SEGMENT, SMALLEST_SHARED_PAGE,
 };
 use crate::options::Options;
 use crate::units::{GRANULE, MAX_REQUEST, MIN_ALIGNMENT, SizeClass};
@@ -20,7 +21,13 @@ pub struct PageRequest {
     pub live: u64,
     /// What the limits and the device have left.
     pub room: u64,
+    /// How many heaps the pool has.
+    pub heaps: u64,
+    /// What the asking heap holds.
+    pub own_held: u64,
     pub is_tight: bool,
+    /// Moves are costing the pool too much time.
+    pub wants_large_pages: bool,
 }
 
 impl PageRequest {
@@ -37,20 +44,39 @@ impl PageRequest {
     }
 
     /// A page costs the same to move whatever its size, but each hole wastes about one. So pages
-    /// grow with the pool and the block, and once it is half full they shrink with the room left.
+    /// grow with the pool and the block, and shrink with the room that is left.
     fn page_size(&self) -> u64 {
-        let (len, total, capacity) =
-            (self.block_len, self.held.max(self.live), self.held + self.room);
-        let least = if len >= FULL_SPEED_BLOCK { FULL_SPEED_PAGE } else { FULL_SPEED_PAGE / 2 };
-        let roomy =
-            (total / PAGES_IN_A_POOL).max(len / PAGES_IN_A_BLOCK).clamp(least, LARGEST_PAGE);
-        let page = match SizeClass::of(len) {
-            SizeClass::Small => GRANULE,
-            SizeClass::Large if total <= capacity / 2 => roomy,
-            SizeClass::Large => roomy.min(capacity.saturating_sub(total) / PAGES_IN_A_POOL),
-        };
-        (page / GRANULE).max(1) * GRANULE
+        let (len, total) = (self.block_len, self.held.max(self.live));
+        if SizeClass::of(len) == SizeClass::Small {
+            return GRANULE;
+        }
+        let mut page = self.usual_page_size(total);
+        if self.wants_large_pages {
+            page = page.max((self.own_held + len) / PAGES_IN_A_HURRIED_HEAP);
+        }
+        let room = (self.held + self.room).saturating_sub(total);
+        let page = page.min(LARGEST_PAGE).min(len * BLOCKS_IN_A_PAGE).min(room / PAGES_IN_A_POOL);
+        let page = (page / GRANULE).max(1) * GRANULE;
+        match is_round(len) {
+            true => 1 << page.ilog2().min(len.trailing_zeros()),
+            false => page,
+        }
     }
+
+    fn usual_page_size(&self, total: u64) -> u64 {
+        let len = self.block_len;
+        let least = if len >= FULL_SPEED_BLOCK { FULL_SPEED_PAGE } else { FULL_SPEED_PAGE / 2 };
+        let alone = (total / PAGES_IN_A_POOL).max(len / PAGES_IN_A_BLOCK).max(least);
+        match self.heaps {
+            0 | 1 => alone,
+            heaps => alone.min((total / (heaps * PAGES_IN_A_HEAP)).max(SMALLEST_SHARED_PAGE)),
+        }
+    }
+}
+
+/// Such blocks start and end on page borders, so that freeing one leaves no partly used page.
+pub fn is_round(len: u64) -> bool {
+    len.is_multiple_of(ROUND_BLOCK)
 }
 
 /// The size of a plain allocation that `segments` will split, for a block of `len`.
@@ -111,6 +137,7 @@ impl BinSizes {
 mod tests {
     use super::*;
     use crate::options::Origin;
+    use crate::units::{GIB, MIB};
 
     #[test]
     fn bins_waste_no_more_than_their_growth() {
@@ -126,20 +153,42 @@ mod tests {
         }
     }
 
+    /// For a block of 200 MiB in a pool of 4 GiB with one heap, on an empty card.
+    const USUAL: PageRequest = PageRequest {
+        missing: 200 * MIB,
+        block_len: 200 * MIB,
+        held: 4 * GIB,
+        live: 4 * GIB,
+        room: 128 * GIB,
+        heaps: 1,
+        own_held: 4 * GIB,
+        is_tight: false,
+        wants_large_pages: false,
+    };
+
     #[test]
     fn pages_cover_what_is_missing_and_are_large_under_large_blocks() {
         for missing in (1..400).map(|granules| granules * GRANULE) {
-            let sizes = PageRequest {
-                missing,
-                block_len: FULL_SPEED_BLOCK,
-                held: 0,
-                live: missing,
-                room: 1 << 40,
-                is_tight: true,
-            }
-            .sizes();
+            let sizes = PageRequest { missing, is_tight: true, ..USUAL }.sizes();
             assert_eq!(sizes.iter().sum::<u64>(), missing);
             assert!(sizes.iter().all(|&size| size >= FULL_SPEED_PAGE.min(missing)));
+        }
+    }
+
+    #[test]
+    fn pages_grow_in_a_hurry_and_shrink_with_many_heaps_small_blocks_or_little_room() {
+        let hurried = PageRequest { wants_large_pages: true, ..USUAL };
+        assert_eq!([USUAL.page_size(), hurried.page_size()], [FULL_SPEED_PAGE, LARGEST_PAGE]);
+        assert_eq!(PageRequest { heaps: 500, ..USUAL }.page_size(), SMALLEST_SHARED_PAGE);
+        assert_eq!(PageRequest { block_len: 3 * MIB, ..hurried }.page_size(), 6 * MIB);
+        assert_eq!(PageRequest { room: GIB, ..hurried }.page_size(), GRANULE);
+    }
+
+    #[test]
+    fn a_round_block_is_a_whole_number_of_pages() {
+        for block_len in (1..200).map(|count| count * ROUND_BLOCK) {
+            let request = PageRequest { block_len, held: 27 * GIB, ..USUAL };
+            assert!(block_len.is_multiple_of(request.page_size()), "{block_len}");
         }
     }
 }

@@ -16,6 +16,17 @@ pub const PAGES_IN_A_POOL: u64 = 512;
 pub const PAGES_IN_A_BLOCK: u64 = 64;
 /// Beyond this, fewer driver calls no longer make up for what a partly used page wastes.
 pub const LARGEST_PAGE: u64 = 64 * MIB;
+/// A page is no larger than this many of the block that it is made for, which may outlive all
+/// its neighbours and then keeps the whole page.
+pub const BLOCKS_IN_A_PAGE: u64 = 2;
+/// Every heap has partly used pages of its own, so each needs this many pages to lose little...
+pub const PAGES_IN_A_HEAP: u64 = 16;
+/// ...but below this size, pages passed between heaps cost more in moves than they save.
+pub const SMALLEST_SHARED_PAGE: u64 = 6 * MIB;
+/// A heap that moves too much has this many pages: eight times fewer moves for about 8% more memory.
+pub const PAGES_IN_A_HURRIED_HEAP: u64 = 64;
+/// Blocks whose length is a multiple of this are kept on page borders.
+pub const ROUND_BLOCK: u64 = 16 * MIB;
 /// Growth is rounded up to whole pages if that adds less than the pool's size over this.
 pub const POOL_PER_ROUNDING: u64 = 256;
 
@@ -52,14 +63,53 @@ pub const REPEATS: u32 = 5;
 pub const ALLOCATIONS_BETWEEN_REPEATS: u64 = 1024;
 /// More than a training step has.
 pub const REMEMBERED_MISSES: usize = 64;
-/// Repeating jobs may take this share of the device, or of their own peak if that is more.
-pub const GRANT_PER_DEVICE: u64 = 128;
-pub const GRANT_PER_PEAK: u64 = 50;
+/// A repeating job may take its peak over this, or one more block if that is more.
+pub const PEAK_PER_GRANT: u64 = 50;
+/// That block counts up to this size, unless it saves a stream from waiting.
+pub const LARGEST_GRANTED_BLOCK: u64 = 256 * MIB;
+/// Memory is spent to save time only while the pool's capacity over this stays free.
+pub const CAPACITY_PER_RESERVE: u64 = 8;
+/// A job is back where it was before a trim if its peak differs by less than itself over this.
+pub const PEAK_PER_DIFFERENCE: u64 = 8;
+
+// The cost of moves.
+
+/// A job spends at least this on each block, to launch the kernel that fills it...
+pub const NANOSECONDS_PER_BLOCK: u64 = 5000;
+/// ...and makes about this many bytes of results in a nanosecond.
+pub const BYTES_PER_NANOSECOND: u64 = 1000;
+/// To map a page, open it to the device, and unmap it from its old place.
+pub const NANOSECONDS_PER_MOVE: u64 = 40_000;
+/// Moves may take the job's time over this. The aim is 1%, and the first moves come on top.
+pub const TIME_PER_MOVE_BUDGET: u64 = 300;
+/// One request counts as this many moves at most: a rare large one is no reason to grow.
+pub const MOST_MOVES_COUNTED: u64 = 6;
+/// A pool that has once been this many moves over its budget makes larger pages.
+pub const MOVES_OWED_FOR_LARGE_PAGES: u64 = 24;
+/// A pool that is this many moves over its budget may grow by [`MOST_PERCENT_FOR_MOVES`].
+pub const MOVES_OWED_FOR_FULL_GRANT: u64 = 150;
+/// Serving jobs hold more than this under PyTorch's expandable segments.
+pub const MOST_PERCENT_FOR_MOVES: u64 = 30;
+
+// Guests.
+
+/// A heap that holds less than its pool over this may place blocks in the holes of others.
+pub const POOL_PER_GUEST: u64 = 8;
+/// It looks at this many heaps, and at this many of the shortest fitting holes in each.
+pub const HOSTS_ASKED: usize = 32;
+pub const HOLES_PER_HOST: usize = 8;
+/// Each search starts this many heaps on from the last, so that guests spread over their hosts.
+pub const HOST_STRIDE: usize = 7;
+/// A guest's calls are never cached, so one miss in this many gets the heap memory of its own.
+pub const MISSES_PER_OWN_PAGE: u32 = 16;
 
 // Waiting.
 
-/// A pool grows this far past its allowance before one stream is made to wait for another.
+/// A pool grows this far past its allowance before a stream waits even for its own pending frees.
 pub const GROWTH_BEFORE_WAITS: u64 = 8 * MIB;
+/// It grows this far, or by its peak over [`PEAK_PER_WAIT`], before it waits for an unrelated stream.
+pub const GROWTH_BEFORE_UNRELATED_WAITS: u64 = 256 * MIB;
+pub const PEAK_PER_WAIT: u64 = 16;
 /// Frees that only a drain can release pile up to this before the host waits for one.
 pub const DRAIN_BACKLOG: u64 = 128 * MIB;
 /// A free of a block this large, or of a large one that leaves a hole of [`FENCED_HOLE`], gets a
@@ -67,6 +117,14 @@ pub const DRAIN_BACKLOG: u64 = 128 * MIB;
 /// events at once take 3 µs for each.
 pub const FENCED_BLOCK: u64 = 8 * MIB;
 pub const FENCED_HOLE: u64 = 64 * MIB;
+/// A plain stream that frees no more than this is short-lived, and has every free fenced.
+pub const FIRST_FENCED_FREES: u32 = 256;
+/// After that it leaves this many unfenced at most, which are few enough to be remembered one by one.
+pub const MOST_UNFENCED_FREES: u32 = REMEMBERED_FREES as u32 * 3 / 4;
+/// It also leaves no more than its heap's size over this.
+pub const HEAP_PER_UNFENCED: u64 = 8;
+/// So many fences cost about as much as the search of the stream that asked for them.
+pub const FENCED_FREES_ON_DEMAND: u32 = 64;
 /// An idle stream passes a new fence within this many polls, of about 0.2 µs each.
 pub const POLLS_OF_A_NEW_FENCE: usize = 48;
 /// How long a trim waits for the device. The stream may be waiting for the very thread that trims.

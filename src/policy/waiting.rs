@@ -1,7 +1,6 @@
-//! When a stream may be made to wait for memory, and which frees get a fence for it to wait on.
+//! When a stream may be made to wait for memory.
 
-use super::tuning::{FENCED_BLOCK, FENCED_HOLE, GROWTH_BEFORE_WAITS};
-use crate::units::SizeClass;
+use super::tuning::{GROWTH_BEFORE_UNRELATED_WAITS, GROWTH_BEFORE_WAITS, PEAK_PER_WAIT};
 
 /// What it takes for a stream to use a freed range, from least to most.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -56,16 +55,17 @@ impl Waiter {
     }
 }
 
-/// Whether other streams would gain enough from a freed block of `len` to pay for an event.
-#[inline]
-pub fn is_worth_a_fence(len: u64, len_of_hole: impl FnOnce() -> u64) -> bool {
-    len >= FENCED_BLOCK || (SizeClass::of(len) == SizeClass::Large && len_of_hole() >= FENCED_HOLE)
+/// How far past its allowance a pool may be, and still grow rather than make a stream wait for
+/// unrelated ones. It falls steeply with the number of `busy_streams`, which is at least one: where
+/// many have memory to give, all of them would take as much, and the wait for one of them is short.
+pub fn growth_before_waiting(peak_live: u64, busy_streams: u64) -> u64 {
+    GROWTH_BEFORE_UNRELATED_WAITS.max(peak_live / PEAK_PER_WAIT) / busy_streams.saturating_pow(3)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::units::{GIB, MIB};
+    use crate::units::GIB;
 
     #[test]
     fn late_fences_are_waited_for_only_in_the_last_attempt() {
@@ -77,16 +77,18 @@ mod tests {
     }
 
     #[test]
+    fn one_busy_stream_is_worth_far_more_growth_than_a_crowd() {
+        assert_eq!(growth_before_waiting(0, 1), GROWTH_BEFORE_UNRELATED_WAITS);
+        assert_eq!(growth_before_waiting(64 * GIB, 1), 64 * GIB / PEAK_PER_WAIT);
+        assert!(growth_before_waiting(GIB, 4) < GROWTH_BEFORE_WAITS);
+        assert_eq!(growth_before_waiting(GIB, u64::MAX), 0);
+    }
+
+    #[test]
     fn a_stream_that_cannot_or_may_not_wait_never_does() {
         let capturing = Waiter { is_in_order: false, may_wait: true };
         let forbidden = Waiter { is_in_order: true, may_wait: false };
         assert_eq!(capturing.tolerance(Effort::Last, GIB), Readiness::Ready);
         assert_eq!(forbidden.tolerance(Effort::Last, GIB), Readiness::InOrder);
-    }
-
-    #[test]
-    fn a_small_free_is_not_fenced_whatever_lies_beside_it() {
-        assert!(!is_worth_a_fence(MIB, || GIB));
-        assert!(is_worth_a_fence(2 * MIB, || GIB) && !is_worth_a_fence(2 * MIB, || 2 * MIB));
     }
 }

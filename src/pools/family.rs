@@ -4,6 +4,7 @@
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use crate::policy::Work;
 use crate::sync::SpinLock;
 
 /// The figures of one heap, or their sum. Heaps of graphs give no memory to others, and count only
@@ -16,8 +17,8 @@ pub struct Figures {
     pub held: u64,
     pub live: u64,
     pub active: u64,
-    /// How many blocks they have ever made.
-    pub allocations: u64,
+    /// All the blocks that they have ever made, those of heaps that have gone included.
+    pub work: Work,
     /// The bytes of frees that only a drain can release.
     pub awaiting_drain: u64,
     /// The slack that they have earned.
@@ -31,7 +32,7 @@ impl Figures {
         self.held = self.held + new.held - old.held;
         self.live = self.live + new.live - old.live;
         self.active = self.active + new.active - old.active;
-        self.allocations = self.allocations + new.allocations - old.allocations;
+        self.work = self.work.plus(new.work.since(old.work));
         self.awaiting_drain = self.awaiting_drain + new.awaiting_drain - old.awaiting_drain;
         self.slack = self.slack + new.slack - old.slack;
     }

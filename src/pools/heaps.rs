@@ -30,8 +30,7 @@ pub struct HeapId {
     predecessors: u64,
 }
 
-/// A locked heap in which every freed range is a hole or pending. Unlocking it tells its pool what
-/// has changed.
+/// A locked heap. Unlocking it tells its pool what has changed.
 pub struct HeapGuard<'a> {
     slot: SpinGuard<'a, Slot>,
     heaps: &'a Heaps,
@@ -52,17 +51,14 @@ impl Heaps {
         &self.account
     }
 
-    /// For the cached path, which calls [`Slot::note_change`] itself, and for reading statistics,
-    /// which must not change where later blocks go.
+    /// For the cached path, which calls [`Slot::note_change`] itself, and for reading.
     #[inline(always)]
     pub fn lock(&self, index: usize) -> SpinGuard<'_, Slot> {
         self.slots[index].lock()
     }
 
     pub fn open(&self, index: usize) -> HeapGuard<'_> {
-        let mut slot = self.lock(index);
-        slot.merge_recent();
-        HeapGuard { slot, heaps: self }
+        HeapGuard { slot: self.lock(index), heaps: self }
     }
 
     /// The heap, unless another has taken its slot.

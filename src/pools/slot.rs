@@ -7,6 +7,7 @@ use super::family::Figures;
 use super::pool::Pool;
 use crate::heap::{Heap, Idle, Order};
 use crate::order::ThreadId;
+use crate::policy::tuning::MISSES_PER_OWN_PAGE;
 use crate::policy::{HeapSlack, Readiness};
 use crate::stats::{Account, HasMembers, Member};
 use crate::units::{Span, StreamHandle};
@@ -43,6 +44,7 @@ pub struct Slot {
     slack: HeapSlack,
     /// Its count of allocations when another heap last took from it.
     allocations_at_loss: u64,
+    misses: u32,
 }
 
 impl Deref for Slot {
@@ -83,6 +85,7 @@ impl Slot {
             reported: Figures::default(),
             slack: HeapSlack::default(),
             allocations_at_loss: 0,
+            misses: 0,
         }
     }
 
@@ -165,7 +168,7 @@ impl Slot {
     /// Another heap is taking memory from it. Returns whether it has allocated since the last
     /// time; if not, it has gone quiet and gives up its slack.
     pub fn note_loss(&mut self) -> bool {
-        let allocations = self.counts().allocations();
+        let allocations = self.counts().work().blocks;
         let was_busy = std::mem::replace(&mut self.allocations_at_loss, allocations) != allocations;
         if !was_busy {
             self.slack = HeapSlack::default();
@@ -173,9 +176,20 @@ impl Slot {
         was_busy
     }
 
+    /// Counts a miss. False if it is the heap's turn to get memory of its own.
+    pub fn may_be_a_guest(&mut self) -> bool {
+        self.misses = (self.misses + 1) % MISSES_PER_OWN_PAGE;
+        self.misses != 0
+    }
+
+    /// Whether it has earned the right to hold `bytes` more, whatever its pool holds.
+    pub fn has_slack_for(&self, bytes: u64) -> bool {
+        self.extents().bytes() + bytes <= self.slack.bytes()
+    }
+
     /// It is taking memory from others, after they took its own.
     pub fn note_coming_back(&mut self) {
-        self.slack = self.slack.after_coming_back(self.counts().allocations());
+        self.slack = self.slack.after_coming_back(self.counts().work().blocks);
     }
 
     /// It has been found to have no idle extent. Its next change lists it again.
@@ -208,14 +222,16 @@ impl Slot {
     fn figures(&self) -> Figures {
         let (counts, awaiting_drain) = (self.counts(), self.pending().bytes(Readiness::NeedsDrain));
         match self.order() {
-            Order::Vacant | Order::Graph => Figures { awaiting_drain, ..Figures::default() },
+            Order::Vacant | Order::Graph => {
+                Figures { awaiting_drain, work: counts.work(), ..Figures::default() }
+            }
             order => Figures {
                 heaps: 1,
                 serving: u64::from(order != Order::Orphan),
                 held: self.extents().bytes(),
                 live: counts.live_bytes(),
                 active: counts.active_bytes(),
-                allocations: counts.allocations(),
+                work: counts.work(),
                 awaiting_drain,
                 slack: if order == Order::Orphan { 0 } else { self.slack.bytes() },
             },

@@ -1,5 +1,8 @@
 //! Holes by size: segregated lists under a two-level bitmap, each operation in constant time.
 //!
+//! A list is sorted by length and address, so where a block goes depends on the holes alone and not
+//! on the order in which they were freed. Compilers key their graphs on addresses.
+//!
 //! The roomy holes can instead share one list in address order, and be used lowest first. Best fit
 //! is chaotic: move a page out of one hole, and the next step packs all of them differently and
 //! moves more. First fit is stable, so a repeated step settles at once. That list is walked, but
@@ -12,8 +15,8 @@ use crate::units::{MAX_REQUEST, MIB, MIN_ALIGNMENT, SizeClass};
 const STEP_BITS: u32 = 5;
 const BINS_PER_CLASS: usize = 2048;
 const BINS: usize = 2 * BINS_PER_CLASS;
-/// How many holes of a bin a search compares.
-const SEARCH_DEPTH: usize = 8;
+/// How many holes of a bin are kept in order and searched. Best fit seldom leaves so many.
+const SORTED_HOLES: usize = 32;
 
 const ROOMY_HOLE: u64 = 32 * MIB;
 
@@ -51,10 +54,10 @@ impl Bins {
 
     #[inline(always)]
     pub fn insert(&mut self, nodes: &mut Nodes, id: NodeId) {
-        let (start, bin) = (nodes[id].start, self.bin(nodes[id].class, nodes[id].len));
+        let bin = self.bin(nodes[id].class, nodes[id].len);
         let (mut previous, mut next) = (NodeId::NIL, self.first[bin]);
-        while bin == self.roomy && next != NodeId::NIL && nodes[next].start < start {
-            (previous, next) = (next, nodes[next].next);
+        if next != NodeId::NIL {
+            (previous, next) = self.neighbours(nodes, bin, id);
         }
         if previous == NodeId::NIL {
             self.first[bin] = id;
@@ -66,6 +69,19 @@ impl Bins {
         nodes[next].previous = id;
         self.occupied[bin / 64] |= 1 << (bin % 64);
         self.summary |= 1 << (bin / 64);
+    }
+
+    /// The holes of `bin` between which `id` belongs.
+    #[inline(always)]
+    fn neighbours(&self, nodes: &Nodes, bin: usize, id: NodeId) -> (NodeId, NodeId) {
+        let is_roomy = bin == self.roomy;
+        let rank = |id: NodeId| (if is_roomy { 0 } else { nodes[id].len }, nodes[id].start);
+        let (own, mut steps) = (rank(id), if is_roomy { usize::MAX } else { SORTED_HOLES });
+        let (mut previous, mut next) = (NodeId::NIL, self.first[bin]);
+        while next != NodeId::NIL && steps > 0 && rank(next) < own {
+            (previous, next, steps) = (next, nodes[next].next, steps - 1);
+        }
+        (previous, next)
     }
 
     #[inline(always)]
@@ -86,7 +102,10 @@ impl Bins {
     /// Refiles a hole whose length has changed.
     #[inline(always)]
     pub fn resize(&mut self, nodes: &mut Nodes, id: NodeId) {
-        if !self.is_filed_right(nodes, id) {
+        let node = &nodes[id];
+        let keeps_rank = usize::from(node.bin) == self.roomy
+            || (node.previous, node.next) == (NodeId::NIL, NodeId::NIL);
+        if !(keeps_rank && self.is_filed_right(nodes, id)) {
             self.remove(nodes, id);
             self.insert(nodes, id);
         }
@@ -111,28 +130,14 @@ impl Bins {
             .then(|| (word * 64 + self.occupied[word % 64].trailing_zeros() as usize) % BINS)
     }
 
-    /// Nearly the smallest hole of at least `len`, or the lowest roomy one. It may miss one that is
-    /// under 3% larger.
+    /// The smallest hole of at least `len`, or the lowest roomy one. In a crowded bin it may miss one
+    /// that is under 3% larger.
     #[inline(always)]
     pub fn good_fit(&self, nodes: &Nodes, class: SizeClass, len: u64) -> Option<NodeId> {
         let bin = self.bin(class, len);
-        if bin == self.roomy {
-            return nodes.chain(self.first[bin]).find(|&id| nodes[id].len >= len);
-        }
-        let (mut best, mut least_excess) = (None, 1 << 63);
-        let (mut id, mut budget) = (self.first[bin], SEARCH_DEPTH);
-        while id != NodeId::NIL && budget > 0 {
-            // A hole that is too short wraps to an excess that never wins.
-            let excess = nodes[id].len.wrapping_sub(len);
-            if excess == 0 {
-                return Some(id);
-            }
-            if excess < least_excess {
-                (best, least_excess) = (Some(id), excess);
-            }
-            (id, budget) = (nodes[id].next, budget - 1);
-        }
-        best.or_else(|| self.next_occupied(bin).map(|bin| self.first[bin]))
+        let depth = if bin == self.roomy { usize::MAX } else { SORTED_HOLES };
+        let fitting = nodes.chain(self.first[bin]).take(depth).find(|&id| nodes[id].len >= len);
+        fitting.or_else(|| self.next_occupied(bin).map(|bin| self.first[bin]))
     }
 
     /// The holes about as long as `len`.

@@ -6,7 +6,6 @@
 mod bins;
 mod index;
 mod node;
-mod recent;
 mod runs;
 
 use std::collections::BTreeMap;
@@ -15,7 +14,6 @@ use bins::Bins;
 use index::Index;
 pub use node::{Label, Node, NodeId, Stamp, State};
 use node::{NODES_FOR_A_CHANGE, Nodes};
-use recent::Recent;
 use runs::Run;
 pub use runs::{RunEnd, Side};
 
@@ -27,7 +25,6 @@ pub struct Ranges {
     /// How many holes each size class has.
     holes: [u64; 2],
     bins: Bins,
-    recent: Recent,
     runs: BTreeMap<Address, Run>,
 }
 
@@ -39,7 +36,6 @@ impl Ranges {
             index: Index::new(),
             holes: [0; 2],
             bins: Bins::new(roomy_lowest_first),
-            recent: Recent::new(),
             runs: BTreeMap::new(),
         }
     }
@@ -80,17 +76,15 @@ impl Ranges {
         self.get(id).is_some_and(|node| node.state == State::Held && node.start == start)
     }
 
-    /// Kept blocks included.
     pub fn hole_count(&self, class: SizeClass) -> u64 {
         self.holes[class as usize]
-            + if class == SizeClass::Small { self.recent.count as u64 } else { 0 }
     }
 
     pub fn is_whole_run(&self, id: NodeId) -> bool {
         [self[id].before, self[id].after].iter().all(|&side| self[side].state == State::Edge)
     }
 
-    /// Makes a block where [`Ranges::good_fit`] says, merging the kept ones if it must.
+    /// Makes a block where [`Ranges::good_fit`] says.
     ///
     /// Out of line, the compiler knows that nodes do not alias `self`, which saves more than the
     /// call costs. The same goes for [`Ranges::free`].
@@ -99,14 +93,7 @@ impl Ranges {
         if !self.nodes.has_room() {
             return None;
         }
-        loop {
-            if let Some(hole) = self.good_fit(class, len) {
-                return Some(self.place(hole, len, label));
-            }
-            if class == SizeClass::Large || !self.merge_recent() {
-                return None;
-            }
-        }
+        self.good_fit(class, len).map(|hole| self.place(hole, len, label))
     }
 
     /// Whether the host has the memory to describe another block.

@@ -25,8 +25,6 @@ pub enum State {
     Free,
     /// A block: in the index.
     Live,
-    /// Freed, but still whole and in the index.
-    Kept,
     /// None of these, until its owner says.
     Held,
 }
@@ -48,8 +46,7 @@ pub struct Node {
     /// Neighbours by address.
     pub(super) before: NodeId,
     pub(super) after: NodeId,
-    /// Neighbours in a bin. `next` also chains the index and the unused nodes, and `previous`
-    /// the kept blocks.
+    /// Neighbours in a bin. `next` also chains the index and the unused nodes.
     pub(super) previous: NodeId,
     pub(super) next: NodeId,
     pub(super) bin: u16,

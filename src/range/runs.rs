@@ -148,7 +148,6 @@ impl Ranges {
             end = node.span().end();
             match node.state {
                 State::Edge => return Err("edges are at the ends of runs"),
-                State::Kept => return Err("kept blocks are merged before a walk"),
                 State::Held => {}
                 State::Live => {
                     blocks += 1;

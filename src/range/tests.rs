@@ -78,3 +78,24 @@ fn a_merged_hole_has_the_later_stamp() {
     assert_eq!((ranges[hole].len, ranges[hole].stamp), (3 * UNIT, Stamp(7)));
     assert_eq!(ranges.good_fit(SizeClass::Small, UNIT), None);
 }
+
+#[test]
+fn addresses_do_not_depend_on_the_order_of_earlier_frees() {
+    let placed_after = |order_seed: u64| {
+        let mut ranges = Ranges::new(true);
+        let whole = Span { start: Address(UNIT), len: 1 << 30 };
+        ranges.add_joined(whole, SizeClass::Small, Stamp(0));
+        let mut sizes = fastrand::Rng::with_seed(0);
+        let mut place = |ranges: &mut Ranges| {
+            let len = sizes.choice([1, 1, 2, 7, 128, 129, 130, 2000]).unwrap() * UNIT;
+            ranges.place_by_fit(SizeClass::Small, len, Label::default()).unwrap()
+        };
+        let mut blocks: Vec<NodeId> = (0..200).map(|_| place(&mut ranges)).collect();
+        blocks.retain(|&block| !(ranges[block].start.0 / UNIT).is_multiple_of(3));
+        fastrand::Rng::with_seed(order_seed).shuffle(&mut blocks);
+        blocks.into_iter().for_each(|block| ranges.free(block, Stamp(0)));
+        let blocks: Vec<NodeId> = (0..200).map(|_| place(&mut ranges)).collect();
+        blocks.into_iter().map(|block| ranges[block].start).collect::<Vec<_>>()
+    };
+    (1..20).for_each(|seed| assert_eq!(placed_after(seed), placed_after(0)));
+}

@@ -5,5 +5,6 @@
 mod held;
 mod ordering;
 mod rig;
+mod spending;
 mod threads;
 mod work;

@@ -52,8 +52,9 @@ fn info_says_why_there_is_no_gpu_and_what_is_wrong_with_the_options() {
 fn replay_takes_the_gpu_if_there_is_one() {
     let log = data("rmm.csv");
     let replay = |devices, flags: &[&str]| {
-        let ran =
-            with_gpus(devices, "", &[&["replay", "--json", "--compare", &log], flags].concat());
+        // The two devices differ in size, which the limit hides.
+        let command = ["replay", "--json", "--compare", "--limit", "1GiB", &log];
+        let ran = with_gpus(devices, "", &[&command, flags].concat());
         serde_json::from_str::<Value>(&ran.out).expect(&ran.err)
     };
     let (gpu, sim) = (replay("2", &[]), replay("0", &["--lag", "0"]));

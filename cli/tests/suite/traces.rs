@@ -7,17 +7,24 @@ use crate::support::{repository, vralloc};
 
 /// A trace, its least efficiency in percent, and its most page moves.
 const BOUNDS: &[(&str, f64, u64)] = &[
-    ("detection_train", 97.6, 260),
-    ("gnn_train", 98.8, 480),
-    ("gpt2_pretrain", 99.1, 80),
-    ("llama_finetune", 99.0, 135),
-    ("llama_generate", 98.3, 175),
-    ("llama_lora", 98.6, 340),
-    ("moe_train", 98.1, 165),
-    ("resnet_multiscale", 99.0, 30),
-    ("extra/analytics", 98.1, 1290),
-    ("extra/multistream", 96.3, 1650),
-    ("extra/serving", 92.0, 1550),
+    ("detection_train", 97.0, 200),
+    ("gnn_train", 98.8, 520),
+    ("gpt2_pretrain", 99.1, 90),
+    ("llama_finetune", 99.1, 170),
+    ("llama_generate", 98.4, 190),
+    ("llama_lora", 98.9, 370),
+    ("moe_train", 98.1, 200),
+    ("resnet_multiscale", 98.8, 40),
+    ("extra/analytics", 95.0, 730),
+    ("extra/bert_serve", 76.5, 1700),
+    ("extra/multistream", 81.0, 920),
+    ("extra/serving", 82.0, 670),
+    ("shapes/server_32", 80.0, 13_000),
+    ("shapes/server_128", 70.0, 13_000),
+    ("shapes/server_500", 55.0, 13_000),
+    ("shapes/round_robin", 90.0, 370),
+    ("shapes/phases", 90.0, 10_000),
+    ("shapes/phases_56", 90.0, 14_000),
 ];
 
 fn replay(name: &str, flags: &[&str]) -> Value {

@@ -9,7 +9,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::heap::Taken;
 use crate::memory::{Extent, Page, Site};
 use crate::policy::tuning::PAGES_IN_A_POOL;
-use crate::policy::{Effort, LARGEST_OVERSHOOT, Readiness};
+use crate::policy::{Effort, LARGEST_OVERSHOOT, Need, Readiness, is_round};
 use crate::pools::HeapGuard;
 use crate::range::{NodeId, RunEnd, Side, Stamp, State};
 use crate::units::{Address, GRANULE, SizeClass, Span};
@@ -20,6 +20,14 @@ struct Stub {
     end: RunEnd,
     /// The length of the hole there, which is set aside meanwhile and becomes part of the new one.
     len: u64,
+    /// The part of that, at its inner end, which the block leaves so as to start on a page border.
+    skipped: u64,
+}
+
+impl Stub {
+    fn used(&self) -> u64 {
+        self.len - self.skipped
+    }
 }
 
 pub fn from_pages(attempt: &mut Attempt<'_>) -> Result<Block> {
@@ -30,7 +38,7 @@ pub fn from_pages(attempt: &mut Attempt<'_>) -> Result<Block> {
     }
     drop(heap);
     let (stub, site) = claim_stub(attempt).unzip();
-    let missing = (need.hole_len - stub.map_or(0, |stub| stub.len)).next_multiple_of(GRANULE);
+    let missing = (need.hole_len - stub.map_or(0, |stub| stub.used())).next_multiple_of(GRANULE);
     let mut moved = Vec::new();
     let mapped = map_pages(attempt, site, missing, &mut moved);
 
@@ -69,11 +77,13 @@ fn place_against_run(
     hole: NodeId,
     stub: Option<Stub>,
 ) -> Block {
-    if stub.is_none_or(|stub| stub.end.side == Side::Above) {
-        return attempt.place(heap, hole);
-    }
-    let (len, spec) = (attempt.need().block_len, attempt.spec());
-    let start = heap.ranges()[hole].span().end() - len;
+    let (Need { block_len: len, hole_len, .. }, spec) = (attempt.need(), attempt.spec());
+    let around = heap.ranges()[hole].span();
+    let start = match stub {
+        Some(stub) if stub.end.side == Side::Below => around.end() - stub.skipped - len,
+        Some(stub) if stub.skipped > 0 && len == hole_len => around.start + stub.skipped,
+        _ => return attempt.place(heap, hole),
+    };
     let placed =
         heap.place_at(hole, Span { start: Address(start.0 & !(spec.alignment - 1)), len }, spec);
     attempt.finish(heap, placed)
@@ -82,8 +92,14 @@ fn place_against_run(
 /// Claims the run end with the longest hole, and enough unused addresses beyond it.
 fn claim_stub<'a>(attempt: &Attempt<'a>) -> Option<(Stub, Site<'a>)> {
     let (memory, need, heap) = (&attempt.parts().memory, attempt.need(), attempt.heap());
-    let stub_at =
-        |end: RunEnd| Stub { end, len: end.hole.map_or(0, |hole| heap.ranges()[hole].len) };
+    let stub_at = |end: RunEnd| {
+        let hole = end.hole.map(|hole| heap.ranges()[hole].span());
+        let len = hole.map_or(0, |hole| hole.len);
+        let whole =
+            || hole.and_then(|hole| heap.extents().whole_part(hole)).map_or(0, |part| part.len);
+        let may_skip = is_round(need.hole_len) && !attempt.is_tight();
+        Stub { end, len, skipped: if may_skip { len - whole() } else { 0 } }
+    };
     let stubs: Vec<Stub> = heap
         .ranges()
         .run_ends(need.class)
@@ -92,11 +108,11 @@ fn claim_stub<'a>(attempt: &Attempt<'a>) -> Option<(Stub, Site<'a>)> {
         .collect();
     drop(heap);
     let overshoot = if need.class == SizeClass::Large { LARGEST_OVERSHOOT } else { 0 };
-    let wanted = |stub: &Stub| (need.hole_len - stub.len).next_multiple_of(GRANULE) + overshoot;
+    let wanted = |stub: &Stub| (need.hole_len - stub.used()).next_multiple_of(GRANULE) + overshoot;
     let rooms = memory.room_beside(stubs.iter().map(|stub| (stub.end.address, stub.end.side)));
     let roomy = stubs.into_iter().zip(rooms).filter(|(stub, room)| *room >= wanted(stub));
     let (stub, _) =
-        roomy.max_by_key(|(stub, room)| (stub.len, stub.end.side == Side::Above, *room))?;
+        roomy.max_by_key(|(stub, room)| (stub.used(), stub.end.side == Side::Above, *room))?;
     let site = memory.claim_beside(stub.end.address, stub.end.side, wanted(&stub))?;
     if let Some(hole) = stub.end.hole {
         let mut heap = attempt.heap();
@@ -153,6 +169,7 @@ fn take_idle_pages(
     found.sort_by_key(|(_, idle)| {
         (idle.readiness.max(Readiness::InOrder), idle.around.len - idle.span.len)
     });
+    let (mut again, mut own_again) = (0, 0);
     for (donor, idle) in found {
         // Cutting from the end with less of a partly used page leaves the longer hole.
         let from_top = idle.around.end() - idle.span.end() <= idle.span.start - idle.around.start;
@@ -160,12 +177,16 @@ fn take_idle_pages(
             .take(donor, &idle, |heap, _| heap.extents().end_of(idle.span, missing, from_top))?
         {
             missing = missing.saturating_sub(taken.len());
+            let count = taken.extents.iter().filter(|extent| extent.has_moved).count() as u64;
+            again += count;
+            own_again += if donor.index == attempt.route().index() { count } else { 0 };
             moved.push(taken);
             if missing == 0 {
                 break;
             }
         }
     }
+    attempt.note_moves(again, own_again);
     Ok(())
 }
 

@@ -10,7 +10,10 @@ use crate::error::Result;
 use crate::heap::{Idle, Placed, Taken};
 use crate::memory::Extent;
 use crate::order::{PlannedFence, Stream};
-use crate::policy::{BlockSpec, Effort, Miss, Need, PageRequest, Readiness, Waiter};
+use crate::policy::{
+    BlockSpec, Effort, Miss, Need, PageRequest, Readiness, Waiter, growth_before_waiting,
+    is_frugal, is_roomy,
+};
 use crate::pools::{Figures, HeapGuard, HeapId, Pool};
 use crate::range::{NodeId, Stamp};
 use crate::stats::Counter;
@@ -28,6 +31,7 @@ pub struct Attempt<'a> {
     effort: Effort,
     /// Those of the heaps that could give memory to this one, with this request's bytes as live.
     family: Figures,
+    own_held: u64,
     /// What they may hold before growing is worse than reusing.
     allowance: u64,
     free_bytes: OnceCell<u64>,
@@ -48,11 +52,10 @@ impl<'a> Attempt<'a> {
         let mut family = parts.pools.heaps().figures_of(pool);
         family.live += need.block_len;
         let allowance = match effort {
-            Effort::Usual => {
-                pool.growth().allowance(family.live, family.slack, pool.options().growth_slack)
-            }
+            Effort::Usual => pool.growth().allowance(family.live, family.slack, pool.options()),
             Effort::Tight | Effort::Last => 0,
         };
+        let own_held = route.heap().extents().bytes();
         let (free_bytes, lack) = Default::default();
         Attempt {
             parts,
@@ -63,6 +66,7 @@ impl<'a> Attempt<'a> {
             need,
             effort,
             family,
+            own_held,
             allowance,
             free_bytes,
             lack,
@@ -116,22 +120,48 @@ impl<'a> Attempt<'a> {
     // Whether to grow.
 
     pub fn may_grow_by(&self, bytes: u64) -> bool {
-        self.family.held + bytes <= self.allowance && bytes <= self.room_under_limits()
+        let is_allowed = self.family.held + bytes <= self.allowance
+            || (self.may_spend() && self.heap().has_slack_for(bytes));
+        is_allowed && bytes <= self.room_under_limits()
     }
 
-    /// Whether the pool may grow by `bytes` after all, since it keeps missing in the same way.
+    /// Whether the pool may grow by `bytes` after all, since reuse is costing it too much.
     pub fn try_raise(&mut self, bytes: u64, costs_a_wait: bool) -> bool {
-        if self.is_tight() || self.pool().options().growth_slack == 0.0 {
+        if !self.can_spare(bytes) {
             return false;
         }
-        let Figures { held, live, allocations, .. } = self.family;
+        let Figures { held, live, work, .. } = self.family;
         let excess = (held + bytes).saturating_sub(self.allowance);
-        let room = self.room_under_limits().min(self.free_bytes());
-        let miss = Miss { len: self.need.hole_len, live, allocations, costs_a_wait };
-        let is_granted = bytes + (held + room) / 16 <= room
-            && self.pool().growth().try_raise(miss, excess, held + room);
+        let miss = Miss {
+            len: self.need.hole_len,
+            live,
+            work,
+            own_held: self.own_held,
+            excess,
+            costs_a_wait,
+        };
+        let is_granted = self.pool().growth().try_raise(miss, self.pool().options());
         self.allowance += if is_granted { excess } else { 0 };
         is_granted
+    }
+
+    /// Whether the pool had better grow than make the stream wait for one of so many others. What
+    /// this request adds does not count, so one request alone never ties two streams together.
+    pub fn would_rather_grow(&self, busy_streams: u64) -> bool {
+        let peak = self.pool().growth().peak_live();
+        let busy_streams = self.pool().growth().note_busy_streams(busy_streams);
+        self.family.held <= self.allowance + growth_before_waiting(peak, busy_streams)
+            && self.can_spare(self.need.hole_len)
+    }
+
+    fn may_spend(&self) -> bool {
+        !self.is_tight() && !is_frugal(self.pool().options())
+    }
+
+    /// Whether the pool may spend `bytes` to save time.
+    fn can_spare(&self, bytes: u64) -> bool {
+        let room = || self.room_under_limits().min(self.free_bytes());
+        self.may_spend() && is_roomy(bytes, self.family.held, room())
     }
 
     /// What the driver has left, asked once. If it cannot say, the last attempt still tries.
@@ -153,7 +183,11 @@ impl<'a> Attempt<'a> {
             held,
             live,
             room,
+            own_held: self.own_held,
+            heaps: self.family.heaps,
             is_tight: self.is_tight(),
+            wants_large_pages: !self.is_tight()
+                && self.pool().growth().wants_large_pages(self.pool().options()),
         }
     }
 
@@ -223,6 +257,10 @@ impl<'a> Attempt<'a> {
         if is_coming_back {
             self.heap().note_coming_back();
         }
+    }
+
+    pub fn note_moves(&self, pages: u64, own: u64) {
+        self.pool().growth().note_moves(pages, own, self.family.work);
     }
 
     pub fn count(&self, counter: Counter) {

@@ -1,5 +1,7 @@
 //! Looking through a pool's heaps for idle extents.
 
+use std::collections::HashSet;
+
 use super::attempt::Attempt;
 use crate::device::fencing;
 use crate::heap::{Idle, Looker};
@@ -58,6 +60,14 @@ pub fn survey(
         if has_enough(&mut usable) {
             break;
         }
+    }
+    let is_unrelated_wait = |(heap, idle): &(HeapId, Idle)| {
+        idle.readiness > Readiness::InOrder && heap.index != attempt.route().index()
+    };
+    let busy: HashSet<usize> =
+        usable.iter().filter(|one| is_unrelated_wait(one)).map(|(heap, _)| heap.index).collect();
+    if !busy.is_empty() && attempt.would_rather_grow(busy.len() as u64) {
+        usable.retain(|one| !is_unrelated_wait(one));
     }
     usable
 }

@@ -1,0 +1,100 @@
+//! Which frees get a fence. An event costs more than the rest of a free, and threads that record
+//! them at once hold each other up.
+
+use super::tuning::{
+    FENCED_BLOCK, FENCED_FREES_ON_DEMAND, FENCED_HOLE, FIRST_FENCED_FREES, HEAP_PER_UNFENCED,
+    MOST_UNFENCED_FREES,
+};
+use crate::units::SizeClass;
+
+/// Whether other streams would gain enough from a freed block of `len` to pay for an event.
+#[inline]
+pub fn is_worth_a_fence(len: u64, len_of_hole: impl FnOnce() -> u64) -> bool {
+    len >= FENCED_BLOCK || (SizeClass::of(len) == SizeClass::Large && len_of_hole() >= FENCED_HOLE)
+}
+
+/// When one heap's next fence is due.
+///
+/// A plain stream may be destroyed after any free, and what no fence covers then takes a drain to
+/// release. So it fences every free at first, and once it is busy, often enough to keep that small.
+#[derive(Clone, Copy, Default)]
+pub struct FenceSchedule {
+    /// So many more frees get a fence each.
+    eager_frees: u32,
+    frees_left: u32,
+    bytes_left: u64,
+}
+
+impl FenceSchedule {
+    pub fn new(is_plain: bool) -> FenceSchedule {
+        let eager_frees = if is_plain { FIRST_FENCED_FREES } else { 0 };
+        FenceSchedule { eager_frees, ..FenceSchedule::default() }
+    }
+
+    #[inline(always)]
+    pub fn is_due(&self, len: u64, is_plain: bool) -> bool {
+        self.eager_frees > 0 || (is_plain && (self.frees_left == 0 || len >= self.bytes_left))
+    }
+
+    #[inline(always)]
+    pub fn note_unfenced(&mut self, len: u64) {
+        self.frees_left = self.frees_left.saturating_sub(1);
+        self.bytes_left = self.bytes_left.saturating_sub(len);
+    }
+
+    /// The heap holds `held` bytes.
+    pub fn note_fence(&mut self, held: u64) {
+        *self = FenceSchedule {
+            eager_frees: self.eager_frees.saturating_sub(1),
+            frees_left: MOST_UNFENCED_FREES,
+            bytes_left: (held / HEAP_PER_UNFENCED).max(FENCED_BLOCK),
+        };
+    }
+
+    /// Another heap wanted memory that no fence covered, and will likely come again.
+    pub fn note_demand(&mut self) {
+        self.eager_frees = self.eager_frees.max(FENCED_FREES_ON_DEMAND);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::units::{GIB, KIB, MIB};
+
+    /// Which of a thousand frees of `len` get a fence, in a heap of 1 GiB.
+    fn fenced(mut schedule: FenceSchedule, len: u64, is_plain: bool) -> Vec<usize> {
+        let free = |_: &usize| {
+            let is_due = schedule.is_due(len, is_plain);
+            if is_due {
+                schedule.note_fence(GIB)
+            } else {
+                schedule.note_unfenced(len)
+            }
+            is_due
+        };
+        (0..1000).filter(free).collect()
+    }
+
+    #[test]
+    fn a_small_free_is_not_fenced_whatever_lies_beside_it() {
+        assert!(!is_worth_a_fence(MIB, || GIB));
+        assert!(is_worth_a_fence(2 * MIB, || GIB) && !is_worth_a_fence(2 * MIB, || 2 * MIB));
+    }
+
+    #[test]
+    fn a_plain_stream_fences_its_first_frees_and_then_few_unless_they_are_large() {
+        let small = fenced(FenceSchedule::new(true), KIB, true);
+        let first = FIRST_FENCED_FREES as usize;
+        assert!(small[first - 1] == first - 1 && (first + 20..first + 50).contains(&small.len()));
+        assert_eq!(fenced(FenceSchedule::new(true), GIB / 4, true).len(), 1000);
+    }
+
+    #[test]
+    fn an_attached_stream_fences_only_for_a_while_after_it_is_asked_to() {
+        let mut schedule = FenceSchedule::new(false);
+        assert_eq!(fenced(schedule, GIB, false), []);
+        schedule.note_demand();
+        assert_eq!(fenced(schedule, KIB, false).len(), FENCED_FREES_ON_DEMAND as usize);
+    }
+}
