@@ -30,13 +30,18 @@ pub fn from_shortcut(parts: &Parts, shortcut: Shortcut, request: &Request) -> Op
 #[cold]
 #[inline(never)]
 pub fn slowly(parts: &Parts, shortcuts: &Shortcuts, request: &Request) -> Result<Block> {
-    let route = route(parts, shortcuts, request)?;
+    let mut route = route(parts, shortcuts, request)?;
     if let Some(block) = from_own_heap(parts, &route, request) {
         return Ok(block);
     }
     let tidied = tidy::some_heaps(parts);
-    backlog::empty_released_pools(parts, &tidied)?;
-    backlog::drain_if_piled_up(parts, route.pool())?;
+    let released = backlog::empty_released_pools(parts, &tidied)?;
+    let piled_up = backlog::piled_up(parts, route.pool());
+    if !(released.is_empty() && piled_up.is_empty()) {
+        route.end();
+        backlog::drain(parts, &piled_up, &released)?;
+        route = self::route(parts, shortcuts, request)?;
+    }
     let supplied = supply(parts, &parts.turns.shared(), &route, request, Effort::Usual)?;
     let pool = route.end();
     let block = match supplied {

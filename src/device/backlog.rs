@@ -3,15 +3,13 @@
 //!
 //! All of these may block the host, so their callers hold no turn.
 
-use std::sync::Arc;
-
+use super::draining;
 use super::fencing::{self, Poll};
 use super::parts::Parts;
 use super::returning::take_for_driver;
 use crate::error::Result;
 use crate::heap::{Idle, Looker, Order};
 use crate::memory::Batch;
-use crate::order::{Context, Hold, add_contexts};
 use crate::policy::tuning::{DRAIN_BACKLOG, HEAPS_IN_A_SURVEY};
 use crate::policy::{Readiness, cache_bound};
 use crate::pools::{HeapId, Pool};
@@ -21,28 +19,30 @@ fn heaps_in(parts: &Parts, pool: &Pool, indices: Vec<usize>) -> Vec<HeapId> {
     heaps.filter(|heap| heap.pool().id() == pool.id()).map(|heap| heap.id()).collect()
 }
 
-pub fn drain_if_piled_up(parts: &Parts, pool: &Pool) -> Result<()> {
+/// The heaps of the pool to [`drain`] for, if they have much that nothing else can release.
+pub fn piled_up(parts: &Parts, pool: &Pool) -> Vec<HeapId> {
     let total = parts.pools.heaps().figures_of(pool);
-    let peak_live = pool.growth().peak_live().max(total.live);
-    let mut stuck = Stuck::default();
     if total.awaiting_drain > DRAIN_BACKLOG {
-        stuck = Stuck {
-            heaps: heaps_in(parts, pool, parts.pools.heaps_of(pool.id())),
-            bytes: total.awaiting_drain,
-        };
-        stuck.heaps.retain(|id| {
+        let mut heaps = heaps_in(parts, pool, parts.pools.heaps_of(pool.id()));
+        heaps.retain(|id| {
             parts.pools.heaps().lock(id.index).pending().bytes(Readiness::NeedsDrain) > 0
         });
-    } else if total.held > cache_bound(peak_live) + DRAIN_BACKLOG {
-        heaps_in(parts, pool, pool.family().donors())
-            .into_iter()
-            .for_each(|id| drop(stuck.examine(parts, id)));
+        return heaps;
     }
-    if stuck.bytes > DRAIN_BACKLOG {
-        parts.drain(&cover_with_drain(parts, &stuck.heaps))?;
-        stuck.heaps.iter().for_each(|id| _ = fencing::poll_pending(parts, id.index, Poll::Quick));
+    let mut stuck = Stuck::default();
+    if total.held > cache_bound(pool.growth().peak_live().max(total.live)) + DRAIN_BACKLOG {
+        for id in heaps_in(parts, pool, pool.family().donors()) {
+            stuck.examine(parts, id);
+        }
     }
-    Ok(())
+    if stuck.bytes > DRAIN_BACKLOG { stuck.heaps } else { Vec::new() }
+}
+
+/// Drains for heaps that have piled up, and empties those of released pools.
+pub fn drain(parts: &Parts, piled_up: &[HeapId], released: &[HeapId]) -> Result<()> {
+    draining::briefly(parts, &[piled_up, released].concat())?;
+    piled_up.iter().for_each(|id| _ = fencing::poll_pending(parts, id.index, Poll::Quick));
+    parts.memory.finish_returns(take_ready(parts, released, u64::MAX).0)
 }
 
 /// Frees idle plain allocations, shortest first, while the pool holds far more than it has ever
@@ -60,23 +60,20 @@ pub fn free_outgrown_allocations(parts: &Parts, pool: &Pool) {
 }
 
 /// Gives back what has come free in those of the heaps whose pools are released, since no request
-/// will ever ask for it. If much of it can be proved finished only by a drain, it drains.
-pub fn empty_released_pools(parts: &Parts, indices: &[usize]) -> Result<()> {
+/// will ever ask for it. Returns the heaps to [`drain`] for, if much is left that needs it.
+pub fn empty_released_pools(parts: &Parts, indices: &[usize]) -> Result<Vec<HeapId>> {
     let left = indices.iter().map(|&index| parts.pools.heaps().open(index));
     let left: Vec<HeapId> = left
         .filter(|heap| heap.order() == Order::Orphan && heap.pool().is_released())
         .map(|heap| heap.id())
         .collect();
     if left.is_empty() {
-        return Ok(());
+        return Ok(left);
     }
     let (batch, stuck) = take_ready(parts, &left, u64::MAX);
     parts.memory.finish_returns(batch)?;
-    if stuck.bytes > DRAIN_BACKLOG || stuck.heaps.len() >= HEAPS_IN_A_SURVEY {
-        parts.drain(&cover_with_drain(parts, &stuck.heaps))?;
-        parts.memory.finish_returns(take_ready(parts, &stuck.heaps, u64::MAX).0)?;
-    }
-    Ok(())
+    let is_much = stuck.bytes > DRAIN_BACKLOG || stuck.heaps.len() >= HEAPS_IN_A_SURVEY;
+    Ok(if is_much { stuck.heaps } else { Vec::new() })
 }
 
 /// Idle memory that only a drain can release.
@@ -117,21 +114,4 @@ fn take_ready(parts: &Parts, heaps: &[HeapId], bytes: u64) -> (Batch, Stuck) {
     ready.sort_by_key(|(_, idle): &(HeapId, Idle)| idle.span.len);
     let turn = parts.turns.shared();
     (parts.memory.begin_returns(take_for_driver(parts, &turn, &ready, bytes)), stuck)
-}
-
-/// Leaves the unfenced frees of `heaps` to the next drain. Returns the contexts to drain.
-pub fn cover_with_drain(parts: &Parts, heaps: &[HeapId]) -> Vec<Arc<Context>> {
-    let mut contexts = Vec::new();
-    for mut heap in heaps.iter().filter_map(|&id| parts.pools.heaps().reopen(id)) {
-        if heap.order() != Order::Graph {
-            let drain = Hold::until_drained(&heap.stream().context);
-            heap.timeline_mut().close(drain);
-        }
-        let holds = heap.pending().passing_holds().chain(heap.timeline().closing_hold());
-        add_contexts(
-            &mut contexts,
-            holds.filter(|hold| !hold.is_known_done()).filter_map(Hold::context_to_drain),
-        );
-    }
-    contexts
 }

@@ -146,7 +146,7 @@ pub fn carefully(
     if is_overfull {
         let _ = trim::cache(parts, index, address);
     } else if was_last_of_released && pool.strategy().has_pages() {
-        let _ = trim::released_pool(parts, &pool);
+        let _ = trim::released_heap(parts, index);
     }
     Ok(())
 }
@@ -232,7 +232,8 @@ fn follow_stream(parts: &Parts, ended: Ended, stream: &Stream) -> bool {
 
 /// Whether this is a heap of graphs that may reuse at once what `stream` has used.
 ///
-/// A captured free needs no stamp: the heap keeps its memory until the graph's launches are over.
+/// The heap keeps its memory until its graphs' launches are over. In a pool for graphs a block may
+/// also have been used before the capture, which takes a stamp.
 fn follow_graphs(
     parts: &Parts,
     ended: Ended,
@@ -255,11 +256,10 @@ fn follow_graphs(
             return heap.captures().iter().any(|own| own.id == capture.id);
         }
         Some(capture) => heap.join_capture(capture.clone()),
-        None if is_shared && Arc::ptr_eq(stream, own) && stream.announces_captures().is_some() => {
-            heap.stamp_ended(ended.node);
-        }
+        None if is_shared && Arc::ptr_eq(stream, own) && stream.announces_captures().is_some() => {}
         None => return false,
     }
+    heap.stamp_ended(ended.node);
     true
 }
 

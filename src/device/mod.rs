@@ -16,6 +16,7 @@ mod backlog;
 mod census;
 mod checkpoint;
 mod describe;
+mod draining;
 mod fencing;
 mod free;
 mod guards;

@@ -106,10 +106,10 @@ impl Parts {
         Ok(())
     }
 
-    /// Like [`Parts::drain`], but the caller polls for the end.
-    pub fn drain_aside(&self, context: &Arc<Context>) {
-        context.drain_aside();
+    /// Like [`Parts::drain`], but the caller polls for the end. False if an earlier one still runs.
+    pub fn drain_aside(&self, context: &Arc<Context>) -> bool {
         self.memory.budget().in_book(|book| book.count(Counter::Drains, 1));
+        context.drain_aside()
     }
 
     /// Every context whose work could use this device's memory.

@@ -5,14 +5,13 @@ use std::time::{Duration, Instant};
 
 use crossbeam_utils::Backoff;
 
-use super::backlog::cover_with_drain;
 use super::fencing::{self, Poll};
 use super::parts::Parts;
 use super::returning::{passed_mappings, returned, take_for_driver};
-use super::tidy;
+use super::{draining, tidy};
 use crate::error::Result;
 use crate::heap::{Idle, Looker, Order};
-use crate::order::{Context, Hold};
+use crate::order::Hold;
 use crate::policy::tuning::{GRAPH_NOTICE, PLAIN_FREE_WAIT, POLL_PAUSE, RELEASE_WAIT, TRIM_WAIT};
 use crate::policy::{Readiness, Reuse};
 use crate::pools::{HeapId, Pool, Slot};
@@ -33,6 +32,7 @@ pub struct Patience {
 
 impl Patience {
     pub const NONE: Patience = Patience::of(Duration::ZERO);
+    const OF_A_RELEASE: Patience = Patience { may_drain: false, ..Patience::of(RELEASE_WAIT) };
 
     const fn of(wait: Duration) -> Patience {
         Patience { wait, accepts_race: false, may_drain: true }
@@ -49,6 +49,8 @@ enum Goal<'a> {
         pool: &'a Pool,
         keep: u64,
     },
+    /// All that is idle in one heap.
+    Heap(usize),
     /// What one heap has cached beyond its strategy's rule; the block at `newest` last.
     Cache {
         heap: usize,
@@ -79,8 +81,12 @@ pub fn everything(parts: &Parts, patience: Patience) -> Result<()> {
 
 /// Gives back what idle streams have finished with. The rest goes as later calls find it finished.
 pub fn released_pool(parts: &Parts, pool: &Pool) -> Result<()> {
-    let patience = Patience { may_drain: false, ..Patience::of(RELEASE_WAIT) };
-    reclaim(parts, Goal::Pool { pool, keep: 0 }, patience)
+    reclaim(parts, Goal::Pool { pool, keep: 0 }, Patience::OF_A_RELEASE)
+}
+
+/// The same for one heap of a released pool, which has just lost its last block.
+pub fn released_heap(parts: &Parts, heap: usize) -> Result<()> {
+    reclaim(parts, Goal::Heap(heap), Patience::OF_A_RELEASE)
 }
 
 /// Follows a free of the block at `newest` that has left the heap with a [`cache_excess`].
@@ -141,6 +147,7 @@ impl Goal<'_> {
         match self {
             Goal::Device { keep } => parts.memory.budget().reserved().saturating_sub(keep),
             Goal::Pool { pool, keep } => pool.budget().reserved().saturating_sub(keep),
+            Goal::Heap(heap) => parts.pools.heaps().lock(heap).extents().bytes(),
             Goal::Cache { heap, .. } => cache_excess(&parts.pools.heaps().open(heap)),
         }
     }
@@ -149,7 +156,7 @@ impl Goal<'_> {
         match self {
             Goal::Device { .. } => (0..parts.pools.heaps().count()).collect(),
             Goal::Pool { pool, .. } => parts.pools.heaps_of(pool.id()),
-            Goal::Cache { heap, .. } => vec![heap],
+            Goal::Heap(heap) | Goal::Cache { heap, .. } => vec![heap],
         }
     }
 }
@@ -226,19 +233,7 @@ impl Outstanding {
                 is_fenced && heap.pending().bytes(Readiness::NeedsDrain) == 0
             };
             heaps.retain(|id| !is_later(id));
-            // A plain stream's last frees need a drain only because it may have been destroyed. It
-            // may as well be waiting for this thread, so that wait must have a bound like any other.
-            let (plain, others): (Vec<HeapId>, _) = heaps.into_iter().partition(|id| {
-                let heap = parts.pools.heaps().lock(id.index);
-                heap.order() == Order::Plain && heap.pending().bytes(Readiness::NeedsDrain) == 0
-            });
-            let (of_plain, of_others) =
-                (cover_with_drain(parts, &plain), cover_with_drain(parts, &others));
-            parts.drain(&of_others)?;
-            let is_left = |context: &&Arc<Context>| {
-                !of_others.iter().any(|drained| Arc::ptr_eq(drained, context))
-            };
-            of_plain.iter().filter(is_left).for_each(|context| parts.drain_aside(context));
+            draining::begin(parts, &heaps)?;
         }
         Ok(outstanding)
     }

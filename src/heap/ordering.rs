@@ -90,8 +90,10 @@ impl Order {
             }
             Order::Attached { .. } => Some(StreamCheck::NotCapturing),
             Order::Plain if !stream.is_reachable() => None,
-            // The handle may belong to a newer stream by now.
-            Order::Plain if is_named => stream.id.map(StreamCheck::SameStream),
+            // The handle may by now name a newer stream, or that of another context.
+            Order::Plain if is_named || stream.handle == StreamHandle::PER_THREAD => {
+                stream.id.map(StreamCheck::SameStream)
+            }
             Order::Plain => Some(StreamCheck::NotCapturing),
             Order::Completed | Order::Graph | Order::Orphan | Order::Vacant => None,
         }

@@ -408,6 +408,10 @@ impl Heap {
         }
     }
 
+    pub fn fit_fences_to(&mut self, is_roomy: bool, may_wait: bool) {
+        self.fence_schedule.fit_to(is_roomy, may_wait);
+    }
+
     pub fn timeline_mut(&mut self) -> &mut Timeline {
         &mut self.timeline
     }

@@ -86,10 +86,10 @@ impl Context {
     }
 
     /// Has a drain begin on a thread of its own, so that the caller can stop waiting for it. If that
-    /// fails, what it would have released stays pending.
-    pub fn drain_aside(self: &Arc<Context>) {
+    /// fails, what it would have released stays pending. False if it cannot begin at once.
+    pub fn drain_aside(self: &Arc<Context>) -> bool {
         if self.drains_asked_aside.fetch_add(1, Ordering::SeqCst) > 0 {
-            return;
+            return false;
         }
         let context = self.clone();
         let drain_until_answered = move || {
@@ -100,10 +100,9 @@ impl Context {
                 asked = context.drains_asked_aside.fetch_sub(asked, Ordering::SeqCst) - asked;
             }
         };
-        if thread::Builder::new().name("vralloc-drain".into()).spawn(drain_until_answered).is_err()
-        {
-            self.drains_asked_aside.store(0, Ordering::SeqCst);
-        }
+        let thread = thread::Builder::new().name("vralloc-drain".into());
+        let started = thread.spawn(drain_until_answered);
+        started.inspect_err(|_| self.drains_asked_aside.store(0, Ordering::SeqCst)).is_ok()
     }
 }
 

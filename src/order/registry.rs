@@ -230,12 +230,11 @@ impl Streams {
         // With no id, whatever has this handle next must count as another stream.
         named.retain(|(other, _)| other.id.is_some());
         drop(known);
-        let fence = (*status == CaptureStatus::None)
-            .then(|| stream.context.enter().and_then(|_entry| stream.fence()).ok());
-        let hold = fence.flatten().unwrap_or_else(|| Hold::until_drained(&stream.context));
-        for namesake in namesakes {
-            namesake.change_attachment(|_| Some(Attachment::Detached(hold.clone())));
-        }
+        let cover = || {
+            let fence = stream.while_eager(|| stream.fence().ok()).flatten();
+            fence.unwrap_or_else(|| Hold::until_drained(&stream.context))
+        };
+        namesakes.iter().for_each(|namesake| namesake.detach(cover));
         Ok(())
     }
 

@@ -114,6 +114,14 @@ impl Stream {
         }
     }
 
+    /// A call that names the stream while `cover` runs waits for it, and then [resumes](Self::resume).
+    pub(super) fn detach(&self, cover: impl FnOnce() -> Hold) {
+        self.change_attachment(|_| {
+            self.attachment_kind.store(Attachment::DETACHED, Ordering::SeqCst);
+            Some(Attachment::Detached(cover()))
+        });
+    }
+
     /// `None` unless it is attached. It takes no lock.
     pub fn announces_captures(&self) -> Option<bool> {
         let kind = self.attachment_kind.load(Ordering::Acquire);
@@ -123,7 +131,7 @@ impl Stream {
 
     /// A call has named it for more work, which the hold of an earlier detach does not cover.
     pub fn resume(&self) {
-        if self.attachment_kind.load(Ordering::Acquire) == Attachment::DETACHED {
+        if self.attachment_kind.load(Ordering::SeqCst) == Attachment::DETACHED {
             self.change_attachment(|old| {
                 matches!(old, Attachment::Detached(_)).then_some(Attachment::Plain)
             });

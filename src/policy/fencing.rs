@@ -17,18 +17,31 @@ pub fn is_worth_a_fence(len: u64, len_of_hole: impl FnOnce() -> u64) -> bool {
 ///
 /// A plain stream may be destroyed after any free, and what no fence covers then takes a drain to
 /// release. So it fences every free at first, and once it is busy, often enough to keep that small.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub struct FenceSchedule {
     /// So many more frees get a fence each.
     eager_frees: u32,
     frees_left: u32,
     bytes_left: u64,
+    /// A cap on `bytes_left`.
+    most_bytes: u64,
 }
 
 impl FenceSchedule {
     pub fn new(is_plain: bool) -> FenceSchedule {
         let eager_frees = if is_plain { FIRST_FENCED_FREES } else { 0 };
-        FenceSchedule { eager_frees, ..FenceSchedule::default() }
+        FenceSchedule { eager_frees, frees_left: 0, bytes_left: 0, most_bytes: u64::MAX }
+    }
+
+    /// A drain takes as long as the longest kernel. So little is left to one once memory is short,
+    /// and nothing if a stream that runs out may not wait.
+    pub fn fit_to(&mut self, is_roomy: bool, may_wait: bool) {
+        self.most_bytes = match (may_wait, is_roomy) {
+            (false, _) => 0,
+            (true, false) => FENCED_BLOCK,
+            (true, true) => u64::MAX,
+        };
+        self.bytes_left = self.bytes_left.min(self.most_bytes);
     }
 
     #[inline(always)]
@@ -47,7 +60,8 @@ impl FenceSchedule {
         *self = FenceSchedule {
             eager_frees: self.eager_frees.saturating_sub(1),
             frees_left: MOST_UNFENCED_FREES,
-            bytes_left: (held / HEAP_PER_UNFENCED).max(FENCED_BLOCK),
+            bytes_left: (held / HEAP_PER_UNFENCED).max(FENCED_BLOCK).min(self.most_bytes),
+            most_bytes: self.most_bytes,
         };
     }
 

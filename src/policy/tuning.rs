@@ -129,6 +129,8 @@ pub const FENCED_FREES_ON_DEMAND: u32 = 64;
 pub const POLLS_OF_A_NEW_FENCE: usize = 48;
 /// How long a trim waits for the device. The stream may be waiting for the very thread that trims.
 pub const TRIM_WAIT: Duration = Duration::from_millis(250);
+/// How long an allocation waits for a drain on behalf of plain streams, before it grows instead.
+pub const DRAIN_WAIT: Duration = Duration::from_millis(50);
 /// How long releasing a pool waits: enough for an idle stream to pass a new fence.
 pub const RELEASE_WAIT: Duration = Duration::from_micros(500);
 /// How long an uncached free waits. The driver's own free would wait too.

@@ -34,7 +34,7 @@ struct Table {
     private_pools_made: u64,
     stream_routes: HashMap<StreamHandle, PoolId>,
     vacant_slots: Vec<usize>,
-    /// Every heap, under its stream's handle.
+    /// Every heap under its stream's handle, until that is detached.
     by_handle: BTreeSet<(usize, usize)>,
     /// Those that heaps' streams have, so that a reset is noticed without a look at each heap.
     contexts: Vec<Arc<Context>>,
@@ -266,6 +266,14 @@ impl Pools {
         let table = self.table.lock();
         let heaps = table.by_handle.range((handle.0, 0)..=(handle.0, usize::MAX));
         heaps.map(|&(_, index)| self.heaps.open(index).id()).collect()
+    }
+
+    /// Takes a closed heap out of [`Pools::heaps_on`], since drivers reuse handles without end.
+    pub fn forget_handle(&self, id: HeapId) {
+        let mut table = self.table.lock();
+        if let Some(heap) = self.heaps.reopen(id) {
+            table.by_handle.remove(&(heap.stream().handle.0, id.index));
+        }
     }
 
     pub fn contexts(&self) -> Vec<Arc<Context>> {

@@ -1,8 +1,15 @@
 //! Stream order in cases that the model's random programs cannot reach.
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+
+use vralloc::allocator::Allocator;
 use vralloc::device::FreeOrder;
+use vralloc::driver::sim::Sim;
 use vralloc::error::ErrorKind;
-use vralloc::units::{MIB, StreamHandle};
+use vralloc::options::Options;
+use vralloc::units::{GIB, MIB, StreamHandle};
 
 use crate::rig::{Rig, on_another_thread};
 
@@ -150,5 +157,96 @@ fn a_restore_keeps_the_pages_of_a_graph_that_only_used_the_pools_blocks() {
         rig.sim.destroy_graph(graph);
         rig.gpu().trim(None, 0).unwrap();
         assert_eq!(rig.sim.held_bytes(0), 0);
+    }
+}
+
+#[test]
+fn a_captured_free_in_a_pool_for_graphs_still_waits_for_work_before_the_capture() {
+    let rig = Rig::new("");
+    let (pool, stream) = (rig.gpu().create_pool("", true).unwrap(), rig.attached_stream());
+    let block = rig.allocate_in(pool, 4 * MIB, stream);
+    rig.sim.hold(stream, true);
+    rig.sim.launch(stream, 1, block);
+    rig.gpu().begin_capture();
+    let graph = rig.sim.begin_capture(stream);
+    rig.free(block);
+    rig.sim.end_capture(stream);
+    rig.gpu().end_capture().unwrap();
+    rig.sim.destroy_graph(graph);
+    rig.gpu().release_pool(pool).unwrap();
+    rig.assert_sound();
+}
+
+#[test]
+fn a_capture_on_the_per_thread_stream_is_seen_by_a_free_from_another_device() {
+    let sim = Arc::new(Sim::new(2, GIB));
+    let rig = Rig { allocator: Allocator::with_gpu(sim.clone(), Options::default()), sim };
+    let stream = StreamHandle::PER_THREAD;
+    rig.make_busy(None, stream);
+    let block = rig.allocate(4 * MIB, stream);
+    rig.sim.begin_capture(stream);
+    rig.sim.launch(stream, 1, block);
+    rig.sim.set_device(1);
+    rig.free(block);
+    rig.sim.set_device(0);
+    rig.sim.end_capture(stream);
+    assert!(!rig.allocate(4 * MIB, stream).overlaps(block));
+    rig.assert_sound();
+}
+
+#[test]
+fn a_free_that_races_with_a_detach_is_not_left_to_an_earlier_fence() {
+    let rig = Arc::new(Rig::new(""));
+    let stream = rig.attached_stream();
+    rig.free(rig.allocate(4 * MIB, stream));
+    let (weak, has_raced) = (Arc::downgrade(&rig), Arc::new(AtomicBool::new(false)));
+    let (has_recorded, is_done) = (AtomicBool::new(false), has_raced.clone());
+    rig.sim.observe_calls(move |call| {
+        has_recorded.fetch_or(call == "record", SeqCst);
+        if call == "leave" && has_recorded.load(SeqCst) && !is_done.swap(true, SeqCst) {
+            // What a second thread could do now, on the cached path.
+            let rig = weak.upgrade().unwrap();
+            let block = rig.allocate(4 * MIB, stream);
+            rig.sim.hold(stream, true);
+            rig.sim.launch(stream, 1, block);
+            rig.allocator.free(block.start, FreeOrder::On(stream)).unwrap();
+        }
+    });
+    rig.gpu().detach(stream).unwrap();
+    rig.gpu().trim(None, 0).unwrap();
+    assert!(has_raced.load(SeqCst));
+    rig.assert_sound();
+}
+
+#[test]
+fn a_plain_streams_last_frees_never_make_the_caller_wait_without_bound() {
+    let (rig, caller) = (Rig::roomy(""), std::thread::current().id());
+    let has_drained = Arc::new(AtomicBool::new(false));
+    let seen = has_drained.clone();
+    rig.sim.observe_calls(move |call| {
+        seen.fetch_or(call == "drain" && std::thread::current().id() == caller, SeqCst);
+    });
+    let stream = rig.sim.create_stream(0);
+    for _ in 0..20 {
+        let pool = rig.gpu().create_pool("", false).unwrap();
+        rig.make_busy(Some(pool), stream);
+        rig.gpu().release_pool(pool).unwrap();
+    }
+    rig.gpu().trim(None, 0).unwrap();
+    assert!(!has_drained.load(SeqCst));
+}
+
+#[test]
+fn a_plain_streams_large_free_needs_no_drain_when_memory_is_short_or_nobody_may_wait() {
+    for (options, live, wanted) in [("", 900, 64), ("oom_wait_ms:0", 700, 300)] {
+        let rig = Rig::new(options);
+        let [busy, other] = [0, 0].map(|device| rig.sim.create_stream(device));
+        rig.allocate(live * MIB, busy);
+        let freed = rig.allocate(80 * MIB, busy);
+        rig.make_busy(None, busy);
+        rig.free(freed);
+        rig.sim.finish_all();
+        rig.allocate(wanted * MIB, other);
+        assert_eq!(rig.sim.calls().get("drain"), None);
     }
 }

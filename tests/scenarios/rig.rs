@@ -6,7 +6,7 @@ use vralloc::allocator::{Allocator, Placement, Target};
 use vralloc::device::{Device, FreeOrder, PoolChoice, PoolId};
 use vralloc::driver::sim::Sim;
 use vralloc::options::{Options, Origin};
-use vralloc::units::{GIB, Span, StreamHandle};
+use vralloc::units::{GIB, KIB, Span, StreamHandle};
 
 pub struct Rig {
     pub sim: Arc<Sim>,
@@ -50,6 +50,12 @@ impl Rig {
 
     pub fn free(&self, block: Span) {
         self.allocator.free(block.start, FreeOrder::Allocating).unwrap();
+    }
+
+    /// Frees so many blocks that a plain stream stops fencing each, and ends on one with no fence.
+    pub fn make_busy(&self, pool: Option<PoolId>, stream: StreamHandle) {
+        let pool = pool.unwrap_or_else(|| self.gpu().default_pool().unwrap());
+        (0..=256).for_each(|_| self.free(self.allocate_in(pool, KIB, stream)));
     }
 
     pub fn assert_sound(&self) {

@@ -2,7 +2,7 @@
 #![cfg(debug_assertions)]
 
 use vralloc::sync::SpinLockUse;
-use vralloc::units::{KIB, StreamHandle};
+use vralloc::units::{KIB, MIB, StreamHandle};
 
 use crate::rig::Rig;
 
@@ -46,4 +46,31 @@ fn pools_in_turn_cost_no_more_for_being_thousands() {
         })
     });
     assert!(thousands <= 2 * hundreds, "{thousands} against {hundreds}");
+}
+
+#[test]
+fn a_detach_costs_no_more_for_all_the_streams_that_have_had_its_handle() {
+    let [few, many] = [500, 2000].map(|count| {
+        let rig = Rig::roomy("");
+        locks_for_each(count, |_| {
+            let stream = rig.attached_stream();
+            rig.allocate(2 * MIB, stream);
+            rig.gpu().detach(stream).unwrap();
+            rig.sim.destroy_stream(stream);
+        })
+    });
+    assert!(many <= 2 * few, "{many} against {few}");
+}
+
+#[test]
+fn a_free_in_a_released_pool_costs_no_more_for_its_other_streams() {
+    let [few, many] = [50, 500].map(|count| {
+        let rig = Rig::roomy("");
+        let pool = rig.gpu().create_pool("", false).unwrap();
+        let block = |_| rig.allocate_in(pool, 2 * MIB, rig.sim.create_stream(0));
+        let blocks: Vec<_> = (0..count).map(block).collect();
+        rig.gpu().release_pool(pool).unwrap();
+        locks_for_each(count, |call| rig.free(blocks[call as usize]))
+    });
+    assert!(many <= 2 * few, "{many} against {few}");
 }

@@ -164,6 +164,13 @@ impl<'a> Attempt<'a> {
         self.may_spend() && is_roomy(bytes, self.family.held, room())
     }
 
+    /// Whether the request has left plenty of room, as far as the attempt had to find out.
+    pub fn was_roomy(&self) -> bool {
+        let free = self.free_bytes.get().map(|free| free.saturating_sub(self.need.hole_len));
+        let room = self.room_under_limits().min(free.unwrap_or(self.parts.total_bytes));
+        !self.is_tight() && is_roomy(0, self.family.held + self.need.hole_len, room)
+    }
+
     /// What the driver has left, asked once. If it cannot say, the last attempt still tries.
     pub fn free_bytes(&self) -> u64 {
         *self

@@ -45,6 +45,9 @@ pub fn supply(
         Ok(block) => {
             let live = parts.pools.heaps().figures_of(route.pool()).live;
             route.pool().growth().note_live(live);
+            let (is_roomy, may_wait) =
+                (attempt.was_roomy(), route.pool().options().oom_wait_ms > 0);
+            route.heap().fit_fences_to(is_roomy, may_wait);
             Ok(Supplied::Block(block))
         }
         Err(error) if error.is_out_of_memory() => Ok(Supplied::Short { lack: attempt.lack() }),

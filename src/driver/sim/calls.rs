@@ -145,6 +145,7 @@ impl Driver for Sim {
     }
 
     fn leave(&self, entered: Entered) {
+        self.observer.get().inspect(|observe| observe("leave"));
         let mut state = self.state.lock();
         let thread = state.thread();
         thread.depth -= 1;
