@@ -14,7 +14,7 @@ pub fn from_shortcut(parts: &Parts, shortcut: Shortcut, request: &Request) -> Op
     if !is_still_good(parts, shortcut) {
         return None;
     }
-    let mut heap = parts.pools.heaps().lock(shortcut.heap as usize);
+    let mut heap = parts.pools.heaps().unsettled(shortcut.heap as usize).lock();
     if heap.generation() != shortcut.generation {
         return None;
     }
@@ -79,6 +79,6 @@ fn is_still_good(parts: &Parts, shortcut: Shortcut) -> bool {
 
 #[inline(never)]
 fn has_live_context(parts: &Parts, heap: u32) -> bool {
-    let context = parts.pools.heaps().lock(heap as usize).stream().context.clone();
+    let context = parts.pools.heaps().unsettled(heap as usize).lock().stream().context.clone();
     context.is_alive()
 }

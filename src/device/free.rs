@@ -30,7 +30,8 @@ pub fn free(parts: &Parts, index: usize, address: Address, order: FreeOrder) -> 
 /// The cached path, for a block that only its heap's own stream has used. False if it is not one.
 #[inline(always)]
 fn free_in_order(parts: &Parts, index: usize, address: Address, order: FreeOrder) -> bool {
-    let mut heap = parts.pools.heaps().lock(index);
+    let slot = parts.pools.heaps().unsettled(index);
+    let mut heap = slot.lock();
     let Some(block) = heap.usual_block(address) else { return false };
     let is_announced = || parts.registry.has_announced_capture();
     let Some(check) = heap.order().check_for_free(heap.stream(), order, is_announced) else {
@@ -44,7 +45,7 @@ fn free_in_order(parts: &Parts, index: usize, address: Address, order: FreeOrder
         heap.begin_visit();
         drop(heap);
         let has_passed = check.passes(&*parts.driver, handle);
-        heap = parts.pools.heaps().lock(index);
+        heap = slot.lock();
         heap.end_visit();
         if !has_passed || heap.generation() != generation || !heap.is_still_usual(block, address) {
             return false;

@@ -62,7 +62,13 @@ impl vralloc_device {
 
     #[inline(always)]
     pub(super) fn find(self, allocator: &Allocator) -> Result<&Device> {
-        allocator.device(self.target()?)
+        // The usual name is spelt out, so that its path has no decoding left.
+        match self {
+            vralloc_device { kind: VRALLOC_GPU, index: VRALLOC_CURRENT } => {
+                allocator.device(Target::CURRENT_GPU)
+            }
+            _ => allocator.device(self.target()?),
+        }
     }
 
     /// `None` for a device that has never been asked for. It loads no driver.

@@ -188,12 +188,13 @@ impl Heap {
         }
         let len = (spec.bytes + MIN_ALIGNMENT - 1) & !(MIN_ALIGNMENT - 1);
         let (class, label) = (SizeClass::of(len), self.label(spec));
-        let node = self.ranges.place_by_fit(class, len, label)?;
+        let node = self.ranges.place_cached(class, len, label)?;
         Some(self.count_block(node))
     }
 
     #[inline(never)]
     fn place_unusual(&mut self, spec: BlockSpec) -> Option<Placed> {
+        self.settle();
         let need = self.strategy.need(&spec, false);
         let Need { class, hole_len, .. } = need;
         let hole = match self.strategy.reuse() {
@@ -317,7 +318,13 @@ impl Heap {
         });
         self.counts.free_and_deactivate(class, requested, span.len);
         self.free_log.note(span, stamp);
-        self.ranges.free(block, stamp);
+        self.ranges.free_cached(block, stamp);
+    }
+
+    /// Completes what the cached path has left undone. Every other use of the heap begins with it.
+    #[inline(always)]
+    pub fn settle(&mut self) {
+        self.ranges.settle();
     }
 
     /// Ends a block and counts its free. Its range stays set aside until [`Heap::release_ended`].

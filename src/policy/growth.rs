@@ -88,6 +88,8 @@ pub struct GrowthBudget {
     misses: VecDeque<(Miss, u32)>,
     /// How far the allowance has been raised to save time.
     granted: u64,
+    /// The bytes that one size class has given back so that the other could grow.
+    exchanged: u64,
     /// The most streams that have had unfinished frees to offer at once.
     most_busy_streams: u64,
     /// The streams that others have lately taken memory from, latest first.
@@ -163,6 +165,16 @@ impl GrowthBudget {
 
     pub fn note_live(&mut self, live: u64) {
         self.peak_live = self.peak_live.max(live);
+    }
+
+    /// Whether the pool had better keep idle pages of one size class than give them back for the
+    /// other's sake. It has if it did so before, since they were then needed again.
+    pub fn has_exchanged(&self, bytes: u64) -> bool {
+        bytes <= (2 * self.exchanged).min(self.peak_live / PEAK_PER_GRANT)
+    }
+
+    pub fn note_exchange(&mut self, bytes: u64) {
+        self.exchanged += bytes;
     }
 
     pub fn note_reshuffle(&mut self) {

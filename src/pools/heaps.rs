@@ -51,10 +51,17 @@ impl Heaps {
         &self.account
     }
 
-    /// For the cached path, which calls [`Slot::note_change`] itself, and for reading.
+    /// For the cached path alone, which calls [`Slot::note_change`] itself.
     #[inline(always)]
+    pub fn unsettled(&self, index: usize) -> &SpinLock<Slot> {
+        &self.slots[index]
+    }
+
+    /// For reading.
     pub fn lock(&self, index: usize) -> SpinGuard<'_, Slot> {
-        self.slots[index].lock()
+        let mut slot = self.slots[index].lock();
+        slot.settle();
+        slot
     }
 
     pub fn open(&self, index: usize) -> HeapGuard<'_> {

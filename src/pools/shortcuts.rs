@@ -48,11 +48,15 @@ pub struct Shortcuts {
 
 impl ShortcutKey {
     #[inline(always)]
-    fn slots(self) -> impl Iterator<Item = usize> {
+    fn first_slot(self) -> usize {
         const SPREAD: u64 = 0x9e37_79b9_7f4a_7c15;
         let mixed =
             (self.stream.0 as u64).wrapping_add(self.pool.bits() << 12).wrapping_add(self.epoch);
-        let first = (mixed.wrapping_mul(SPREAD) >> (u64::BITS - SLOTS.ilog2())) as usize;
+        (mixed.wrapping_mul(SPREAD) >> (u64::BITS - SLOTS.ilog2())) as usize
+    }
+
+    fn slots(self) -> impl Iterator<Item = usize> {
+        let first = self.first_slot();
         (first..first + SLOTS_SEARCHED).map(|slot| slot % SLOTS)
     }
 }
@@ -72,14 +76,17 @@ impl Shortcuts {
         }
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn position(&self, key: ShortcutKey) -> Option<usize> {
         key.slots().find(|&slot| self.slots[slot].get().key == key)
     }
 
     #[inline(always)]
     pub fn find(&self, key: ShortcutKey) -> Option<Shortcut> {
-        self.position(key).map(|slot| self.slots[slot].get())
+        let first = key.first_slot();
+        let is_first = self.slots[first].get().key == key;
+        let slot = if is_first { first } else { self.position(key)? };
+        Some(self.slots[slot % SLOTS].get())
     }
 
     /// It replaces the oldest shortcut within reach.

@@ -54,7 +54,11 @@ impl Bins {
 
     #[inline(always)]
     pub fn insert(&mut self, nodes: &mut Nodes, id: NodeId) {
-        let bin = self.bin(nodes[id].class, nodes[id].len);
+        self.insert_in(nodes, self.bin(nodes[id].class, nodes[id].len), id);
+    }
+
+    #[inline(always)]
+    fn insert_in(&mut self, nodes: &mut Nodes, bin: usize, id: NodeId) {
         let (mut previous, mut next) = (NodeId::NIL, self.first[bin]);
         if next != NodeId::NIL {
             (previous, next) = self.neighbours(nodes, bin, id);
@@ -103,15 +107,14 @@ impl Bins {
     #[inline(always)]
     pub fn resize(&mut self, nodes: &mut Nodes, id: NodeId) {
         let node = &nodes[id];
-        let keeps_rank = usize::from(node.bin) == self.roomy
-            || (node.previous, node.next) == (NodeId::NIL, NodeId::NIL);
-        if !(keeps_rank && self.is_filed_right(nodes, id)) {
+        let bin = self.bin(node.class, node.len);
+        let is_alone = (node.previous, node.next) == (NodeId::NIL, NodeId::NIL);
+        if usize::from(node.bin) != bin || !(bin == self.roomy || is_alone) {
             self.remove(nodes, id);
-            self.insert(nodes, id);
+            self.insert_in(nodes, bin, id);
         }
     }
 
-    #[inline(always)]
     pub fn is_filed_right(&self, nodes: &Nodes, id: NodeId) -> bool {
         let node = &nodes[id];
         usize::from(node.bin) == self.bin(node.class, node.len)

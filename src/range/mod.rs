@@ -7,6 +7,7 @@ mod bins;
 mod index;
 mod node;
 mod runs;
+mod undo;
 
 use std::collections::BTreeMap;
 
@@ -16,6 +17,7 @@ pub use node::{Label, Node, NodeId, Stamp, State};
 use node::{NODES_FOR_A_CHANGE, Nodes};
 use runs::Run;
 pub use runs::{RunEnd, Side};
+use undo::LastPlaced;
 
 use crate::units::{Address, SizeClass, Span};
 
@@ -26,6 +28,7 @@ pub struct Ranges {
     holes: [u64; 2],
     bins: Bins,
     runs: BTreeMap<Address, Run>,
+    last_placed: LastPlaced,
 }
 
 impl Ranges {
@@ -37,6 +40,7 @@ impl Ranges {
             holes: [0; 2],
             bins: Bins::new(roomy_lowest_first),
             runs: BTreeMap::new(),
+            last_placed: LastPlaced::default(),
         }
     }
 }
@@ -84,12 +88,10 @@ impl Ranges {
         [self[id].before, self[id].after].iter().all(|&side| self[side].state == State::Edge)
     }
 
-    /// Makes a block where [`Ranges::good_fit`] says.
-    ///
     /// Out of line, the compiler knows that nodes do not alias `self`, which saves more than the
     /// call costs. The same goes for [`Ranges::free`].
     #[inline(never)]
-    pub fn place_by_fit(&mut self, class: SizeClass, len: u64, label: Label) -> Option<NodeId> {
+    fn place_by_fit(&mut self, class: SizeClass, len: u64, label: Label) -> Option<NodeId> {
         if !self.nodes.has_room() {
             return None;
         }
@@ -195,6 +197,7 @@ impl Ranges {
     }
 
     /// Raises the stamp of a held range.
+    #[inline(always)]
     pub fn restamp(&mut self, held: NodeId, stamp: Stamp) {
         self.nodes[held].stamp = self[held].stamp.max(stamp);
     }

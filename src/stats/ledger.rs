@@ -20,6 +20,13 @@ fn cells() -> impl Iterator<Item = (usize, usize)> {
     (0..SHARES).flat_map(|share| (0..GAUGES).map(move |gauge| (share, gauge)))
 }
 
+/// Returns the new values, which lets the compiler keep them in vector registers.
+#[inline(always)]
+fn add(values: &mut [i64; GAUGES], change: [i64; GAUGES]) -> [i64; GAUGES] {
+    values.iter_mut().zip(change).for_each(|(value, change)| *value += change);
+    *values
+}
+
 #[derive(Debug, Default)]
 pub struct Ledger {
     /// Quota less the current value; negative only until the allocating call has settled.
@@ -75,14 +82,9 @@ impl Ledger {
     /// The result is negative if any room is.
     #[inline(always)]
     fn shift(&mut self, class: SizeClass, change: [i64; GAUGES]) -> i64 {
-        let mut signs = 0;
-        for share in [Share::All, class.into()] {
-            for (room, change) in self.room[share as usize].iter_mut().zip(change) {
-                *room += change;
-                signs |= *room;
-            }
-        }
-        signs
+        let all = add(&mut self.room[Share::All as usize], change);
+        let of_class = add(&mut self.room[Share::from(class) as usize], change);
+        (0..GAUGES).fold(0, |signs, gauge| signs | all[gauge] | of_class[gauge])
     }
 
     /// Takes over everything that `other` has counted.

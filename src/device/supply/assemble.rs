@@ -217,13 +217,14 @@ fn release_other_class(attempt: &Attempt<'_>, bytes: u64) -> u64 {
     let few = if attempt.is_tight() { 0 } else { attempt.family().held / PAGES_IN_A_POOL };
     let found =
         survey(attempt, other, Readiness::Ready, bytes, |found| total_len(found) > bytes.max(few));
-    if total_len(&found) <= few {
+    if total_len(&found) <= few || attempt.would_rather_keep(total_len(&found), bytes) {
         return 0;
     }
     attempt.note_reshuffle();
     let (parts, memory) = (attempt.parts(), &attempt.parts().memory);
     let returns = take_for_driver(parts, attempt.turn(), &found, bytes);
     let released = returns.iter().map(|one| one.span.len).sum();
+    attempt.pool().growth().note_exchange(released);
     // A page that the driver refuses is offered again at the next trim.
     memory.finish_returns(memory.begin_returns(returns)).map_or(0, |()| released)
 }

@@ -154,6 +154,11 @@ impl<'a> Attempt<'a> {
             && self.can_spare(self.need.hole_len)
     }
 
+    /// Whether the pool had better grow by `bytes` than give back `idle` of the other size class.
+    pub fn would_rather_keep(&self, idle: u64, bytes: u64) -> bool {
+        self.can_spare(bytes) && self.pool().growth().has_exchanged(idle)
+    }
+
     fn may_spend(&self) -> bool {
         !self.is_tight() && !is_frugal(self.pool().options())
     }

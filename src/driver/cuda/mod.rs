@@ -120,7 +120,6 @@ impl Driver for CudaDriver {
         self.context_id(context.raw as _) == context.id || vendor::stopped() != 0
     }
 
-    #[inline(always)]
     fn capture_status(&self, stream: StreamHandle) -> Result<CaptureStatus> {
         let mut state = 0;
         let status = self.api.cuStreamIsCapturing(stream.0 as _, &mut state);
@@ -135,7 +134,19 @@ impl Driver for CudaDriver {
         }
     }
 
+    // The cached path asks these two, so they prepare no error.
+
     #[inline(always)]
+    fn is_eager(&self, stream: StreamHandle) -> bool {
+        let mut state = 0;
+        self.api.cuStreamIsCapturing(stream.0 as _, &mut state).code == 0 && state == NOT_CAPTURING
+    }
+
+    fn is_eager_with_id(&self, stream: StreamHandle, id: u64) -> bool {
+        let mut now = 0;
+        self.is_eager(stream) && self.api.cuStreamGetId(stream.0 as _, &mut now).code == 0 && now == id
+    }
+
     fn stream_id(&self, stream: StreamHandle) -> Result<Option<u64>> {
         let id = self.api.get(|api, id| api.cuStreamGetId(stream.0 as _, id));
         id.map(Some)
