@@ -128,6 +128,28 @@ TEST(the_allocator_survives_a_device_reset, EACH_STRATEGY | ON_CUDA | ALONE) {
   if (stand_in.usage) EQUAL(stand_in.usage(0).device_bytes, 0);
 }
 
+/* The trim gives up before the kernel ends, and leaves a thread waiting for the context. */
+static void trim_beside_a_long_kernel(void) {
+  void *stream = stream_create();
+  for (int i = 0; i < 256; i++) OK(vralloc_free(allocate(KIB, stream).ptr));
+  dawdle(600000, stream);
+  OK(vralloc_free(allocate(KIB, stream).ptr));
+  reserved_after_trim();
+}
+
+TEST(a_device_reset_may_follow_a_trim_that_gave_up, PAGES | ON_CUDA | ALONE) {
+  for (int round = 0; round < 3; round++) {
+    trim_beside_a_long_kernel();
+    target_reset();
+  }
+  EQUAL(reserved_after_trim(), 0);
+}
+
+TEST(the_process_may_exit_after_a_trim_that_gave_up, PAGES | ON_GPU | ALONE) {
+  trim_beside_a_long_kernel();
+  exit(EXIT_SUCCESS);
+}
+
 TEST(a_block_on_pages_outlives_a_device_reset, PAGES | ON_CUDA | ALONE) {
   vralloc_block block = allocate(8 * MIB, stream_create());
   fill(block, 1, NULL);

@@ -210,25 +210,18 @@ TEST(a_trim_returns_though_a_stream_waits_for_the_trimming_thread, PAGES | ON_GP
   gate_open(gate);
 }
 
-TEST(a_trim_holds_nobody_up_for_the_last_frees_of_a_busy_plain_stream, PAGES | ON_GPU) {
-  void *held = stream_create(), *other = stream_create();
-  vralloc_block beside = allocate(LARGE, other);
-  use(beside, 1, other);
-  stream_finish(other);
+TEST(a_trim_returns_though_a_busy_plain_stream_waits_for_the_trimming_thread, PAGES | ON_GPU) {
+  void *held = stream_create();
   vralloc_block block = allocate(4 * MIB, held);
   /* After so many, only some frees record an event. */
   for (int i = 0; i < 256; i++) OK(vralloc_free(allocate(KIB, held).ptr));
   int gate = stream_hold(held);
-  use(block, 2, held);
+  use(block, 1, held);
   OK(vralloc_free(block.ptr));
-  COMPARE(reserved_after_trim(), >=, LARGE + 4 * MIB);
-  /* The wait for the context goes on, and these calls must not queue up behind it. */
-  vralloc_block later = allocate(LARGE, other);
-  use(later, 3, other);
-  stream_finish(other);
+  COMPARE(reserved_after_trim(), >=, 4 * MIB);
   gate_open(gate);
   stream_finish(held);
-  EQUAL(reserved_after_trim(), 2 * LARGE);
+  EQUAL(reserved_after_trim(), 0);
 }
 
 TEST(memory_of_destroyed_streams_is_used_again, EACH_STRATEGY) {

@@ -203,6 +203,9 @@ fn release_ready(parts: &Parts, goal: Goal<'_>) -> Result<()> {
 struct Outstanding {
     stamps: Vec<(HeapId, Stamp)>,
     holds: Vec<Hold>,
+    /// Plain streams' heaps, to drain for once their fences have passed. A drain holds up every
+    /// launch in the context, so it is not begun behind work that is known to be unfinished.
+    to_drain: Vec<HeapId>,
 }
 
 impl Outstanding {
@@ -211,6 +214,9 @@ impl Outstanding {
         let (mut outstanding, mut heaps) = (Outstanding::default(), Vec::new());
         for index in goal.heaps(parts) {
             let heap = parts.pools.heaps().open(index);
+            if !patience.accepts_race && has_nothing_to_give(&heap) {
+                continue;
+            }
             let (id, latest) = (heap.id(), heap.timeline().latest());
             heaps.push(id);
             outstanding.holds.extend(heap.pending().passing_holds().cloned());
@@ -233,9 +239,24 @@ impl Outstanding {
                 is_fenced && heap.pending().bytes(Readiness::NeedsDrain) == 0
             };
             heaps.retain(|id| !is_later(id));
+            let is_plain = |id: &mut HeapId| {
+                let heap = parts.pools.heaps().lock(id.index);
+                heap.stream().announces_captures().is_none()
+                    && heap.pending().bytes(Readiness::NeedsDrain) == 0
+            };
+            outstanding.to_drain = heaps.extract_if(.., is_plain).collect();
             draining::begin(parts, &heaps)?;
         }
         Ok(outstanding)
+    }
+
+    fn drain_behind_passed_fences(&mut self, parts: &Parts) {
+        let has_no_fence =
+            |id: &mut HeapId| parts.pools.heaps().lock(id.index).timeline().last_fence().is_none();
+        let mut due: Vec<HeapId> = self.to_drain.extract_if(.., has_no_fence).collect();
+        due.retain(|id| self.stamps.binary_search_by_key(&id.index, |(id, _)| id.index).is_ok());
+        // If it fails, what it would have released stays pending.
+        let _ = draining::begin(parts, &due);
     }
 
     /// Polls rather than blocks in the driver, so that it can give up after `wait`.
@@ -251,6 +272,7 @@ impl Outstanding {
                     .reopen(id)
                     .is_some_and(|heap| !heap.timeline().has_passed(stamp))
             });
+            self.drain_behind_passed_fences(parts);
             if (self.holds.is_empty() && self.stamps.is_empty()) || start.elapsed() > wait {
                 return parts
                     .memory
@@ -261,4 +283,11 @@ impl Outstanding {
             if backoff.is_completed() { parts.driver.pause(POLL_PAUSE) } else { backoff.snooze() }
         }
     }
+}
+
+/// Whether waiting for the heap's stream could bring the driver nothing.
+fn has_nothing_to_give(heap: &Slot) -> bool {
+    heap.pending().is_empty()
+        && !heap.has_old_mappings()
+        && Idle::find_all(heap, Looker::Driver).next().is_none()
 }

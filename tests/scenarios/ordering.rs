@@ -9,7 +9,8 @@ use vralloc::device::FreeOrder;
 use vralloc::driver::sim::Sim;
 use vralloc::error::ErrorKind;
 use vralloc::options::Options;
-use vralloc::units::{GIB, MIB, StreamHandle};
+use vralloc::stats::Counter;
+use vralloc::units::{GIB, KIB, MIB, StreamHandle};
 
 use crate::rig::{Rig, on_another_thread};
 
@@ -248,5 +249,22 @@ fn a_plain_streams_large_free_needs_no_drain_when_memory_is_short_or_nobody_may_
         rig.sim.finish_all();
         rig.allocate(wanted * MIB, other);
         assert_eq!(rig.sim.calls().get("drain"), None);
+    }
+}
+
+#[test]
+fn a_trim_drains_for_a_plain_stream_only_if_that_can_bring_back_a_page_soon() {
+    for is_known_busy in [false, true] {
+        let rig = Rig::new("");
+        let stream = rig.sim.create_stream(0);
+        let block = rig.allocate(KIB, stream);
+        rig.sim.hold(stream, is_known_busy);
+        rig.sim.launch(stream, 1, block);
+        rig.make_busy(None, stream);
+        if is_known_busy {
+            rig.free(block);
+        }
+        rig.gpu().trim(None, 0).unwrap();
+        assert_eq!(rig.gpu().stats()[Counter::Drains], 0);
     }
 }

@@ -144,7 +144,9 @@ impl Driver for CudaDriver {
 
     fn is_eager_with_id(&self, stream: StreamHandle, id: u64) -> bool {
         let mut now = 0;
-        self.is_eager(stream) && self.api.cuStreamGetId(stream.0 as _, &mut now).code == 0 && now == id
+        self.is_eager(stream)
+            && self.api.cuStreamGetId(stream.0 as _, &mut now).code == 0
+            && now == id
     }
 
     fn stream_id(&self, stream: StreamHandle) -> Result<Option<u64>> {
