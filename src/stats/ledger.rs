@@ -23,7 +23,9 @@ fn cells() -> impl Iterator<Item = (usize, usize)> {
 /// Returns the new values, which lets the compiler keep them in vector registers.
 #[inline(always)]
 fn add(values: &mut [i64; GAUGES], change: [i64; GAUGES]) -> [i64; GAUGES] {
-    values.iter_mut().zip(change).for_each(|(value, change)| *value += change);
+    for gauge in 0..GAUGES {
+        values[gauge] += change[gauge];
+    }
     *values
 }
 
