@@ -6,7 +6,8 @@
 //! 1. A pool's contents, then a [turn](parts::Turns).
 //! 2. A stream's attachment, then the capture announcements. These may be held over a driver call.
 //! 3. The table of pools, then heaps by rising index. These never are.
-//! 4. The leaves: shared ledgers, budgets, the directory and the lists of heaps.
+//! 4. The leaves: shared ledgers, budgets, the directory and the lists of heaps. The lock between
+//!    moves and the removal of old mappings is one too, though it is held over driver calls.
 //!
 //! No lock or turn is held over a wait for the device, a plain free or a callback.
 

@@ -1,8 +1,8 @@
 //! All physical memory of one device: pages and plain allocations, the addresses that they are
 //! mapped at, the directory of those, the limit, and access for peers.
 //!
-//! It is the only caller of the driver's create, map, unmap and release, and holds no lock over
-//! them. It knows nothing of heaps or streams: callers decide when memory is safe to move.
+//! It is the only caller of the driver's create, map, unmap and release, and holds no spin lock
+//! over them. It knows nothing of heaps or streams: callers decide when memory is safe to move.
 
 mod address_space;
 mod budget;
@@ -27,7 +27,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::order::Context;
 use crate::range::Side;
 use crate::stats::{Book, Counter};
-use crate::sync::Mutex;
+use crate::sync::{Mutex, RwLock};
 use crate::units::{Address, DeviceId, Kind, SizeClass, Span};
 
 /// Gives a living context of the device. Pages outlive the one that they were made in.
@@ -43,6 +43,9 @@ pub struct Memory {
     /// The contexts of other devices that may use this one's memory.
     peers: Mutex<Vec<Arc<Context>>>,
     returns: ReturnQueue,
+    /// Moves share it, and the removal of an old mapping has it alone. CUDA 13.0 has refused for good
+    /// to map a page again after two threads had done those to it at once.
+    remapping: RwLock<()>,
 }
 
 /// Unused addresses that one thread has set aside. Dropping it gives back what was not mapped.
@@ -78,6 +81,7 @@ impl Memory {
             addresses: Mutex::new(AddressSpace::new(total_bytes)),
             peers: Mutex::default(),
             returns: ReturnQueue::default(),
+            remapping: RwLock::default(),
         }
     }
 
@@ -215,6 +219,7 @@ impl Memory {
         let pages = self.within_limits(pool, class, new_sizes, || {
             let fresh = create_pages(driver, self.device.index, new_sizes)?;
             let pages = [moved, &fresh].concat();
+            let _moving = (!moved.is_empty()).then(|| self.remapping.read());
             map_side_by_side(driver, start, &pages, &self.accessors())
                 .inspect_err(|_| release_pages(driver, &fresh))?;
             Ok(pages)
@@ -289,6 +294,7 @@ impl Memory {
                 let context = self.context_like(&one.context)?;
                 let _entry = context.enter()?;
                 if one.is_mapped {
+                    let _no_moves = one.memory.is_none().then(|| self.remapping.write());
                     self.unmap_in_place(&one.pool, span)?;
                     one.is_mapped = false;
                     self.addresses.lock().give_back(span);

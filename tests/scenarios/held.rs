@@ -1,6 +1,10 @@
 //! Memory that is held follows what is live, not what has come and gone.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use vralloc::allocator::Target;
+use vralloc::stats::Counter;
 use vralloc::units::{GIB, KIB, MIB, StreamHandle};
 
 use crate::rig::Rig;
@@ -94,5 +98,21 @@ fn a_late_free_does_not_hide_finished_ones_from_a_trim() {
     rig.free(small);
     rig.gpu().trim(None, 0).unwrap();
     assert_eq!(rig.sim.held_bytes(0), 2 * MIB);
+    rig.assert_sound();
+}
+
+#[test]
+fn idle_pages_that_the_driver_will_not_map_again_are_replaced() {
+    let rig = Rig::roomy("prefer:memory");
+    let (pool, stream) = (rig.gpu().default_pool().unwrap(), rig.attached_stream());
+    rig.scatter_idle_pages(pool, stream);
+    let (sim, is_replaced) = (Arc::downgrade(&rig.sim), AtomicBool::new(false));
+    rig.sim.observe_calls(move |call| {
+        if !is_replaced.fetch_or(call == "release_page", Ordering::Relaxed) && call == "map" {
+            sim.upgrade().unwrap().fail_after(Some(0));
+        }
+    });
+    rig.allocate(128 * MIB, stream);
+    assert_eq!((rig.gpu().stats()[Counter::PageMoves], rig.sim.held_bytes(0)), (0, 256 * MIB));
     rig.assert_sound();
 }

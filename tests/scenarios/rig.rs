@@ -6,7 +6,7 @@ use vralloc::allocator::{Allocator, Placement, Target};
 use vralloc::device::{Device, FreeOrder, PoolChoice, PoolId};
 use vralloc::driver::sim::Sim;
 use vralloc::options::{Options, Origin};
-use vralloc::units::{GIB, KIB, Span, StreamHandle};
+use vralloc::units::{GIB, KIB, MIB, Span, StreamHandle};
 
 pub struct Rig {
     pub sim: Arc<Sim>,
@@ -56,6 +56,12 @@ impl Rig {
     pub fn make_busy(&self, pool: Option<PoolId>, stream: StreamHandle) {
         let pool = pool.unwrap_or_else(|| self.gpu().default_pool().unwrap());
         (0..=256).for_each(|_| self.free(self.allocate_in(pool, KIB, stream)));
+    }
+
+    /// Leaves two holes of 64 MiB, so that a block of 128 MiB moves pages.
+    pub fn scatter_idle_pages(&self, pool: PoolId, stream: StreamHandle) {
+        let blocks = [0; 4].map(|_| self.allocate_in(pool, 64 * MIB, stream));
+        blocks.into_iter().step_by(2).for_each(|block| self.free(block));
     }
 
     pub fn assert_sound(&self) {

@@ -94,3 +94,24 @@ fn a_pool_that_is_going_to_sleep_holds_up_no_other() {
     assert!(beside_a_stalled(&rig, "read", FOREVER, sleep, other));
     rig.assert_sound();
 }
+
+#[test]
+fn no_old_mapping_is_removed_while_another_thread_moves_pages() {
+    let rig = Rig::roomy("prefer:memory");
+    let stream = rig.attached_stream();
+    let pools = [0; 2].map(|_| rig.gpu().create_pool("", false).unwrap());
+    pools.into_iter().for_each(|pool| rig.scatter_idle_pages(pool, stream));
+    rig.sim.hold(stream, true);
+    rig.sim.enqueue(stream);
+    rig.allocate_in(pools[0], 128 * MIB, stream);
+    let unmaps = || rig.sim.calls().get("unmap").copied();
+    let (before, pool) = (unmaps(), pools[0]);
+    let moving = || _ = rig.allocate_in(pools[1], 128 * MIB, stream);
+    let unmapping = || {
+        rig.sim.finish_all();
+        rig.gpu().trim(Some(pool), 0).unwrap();
+    };
+    assert!(!beside_a_stalled(&rig, "grant_access", Duration::from_millis(200), moving, unmapping));
+    assert!(unmaps() > before);
+    rig.assert_sound();
+}

@@ -148,7 +148,12 @@ fn map_pages(
     let mapped = new_page_sizes(attempt, short).and_then(|sizes| {
         memory.map_pages(pool.budget(), site, attempt.need().class, &pages, &sizes)
     });
-    mapped.inspect_err(|_| attempt.note_lack(short))
+    // The driver may refuse for good to map a page again. The last resort replaces idle pages.
+    let is_curable = !pages.is_empty() && attempt.effort() != Effort::Last;
+    mapped.inspect_err(|_| attempt.note_lack(short)).map_err(|error| match error.kind() {
+        ErrorKind::Driver if is_curable => Error::new(ErrorKind::OutOfMemory, error.to_string()),
+        _ => error,
+    })
 }
 
 fn take_idle_pages(
