@@ -62,9 +62,13 @@ class Contestant {
   // The blocks stay live, so each sets a new peak. They are so small that few rounds need the driver.
   double time_new_peak() {
     constexpr size_t kBlocks = 32;
-    kept_.reserve(kept_.size() + kBlocks);
+    kept_.reserve(kept_.size() + 2 * kBlocks);
+    const auto rise = [this] {
+      for (size_t i = 0; i < kBlocks; ++i) kept_.push_back(trial_->allocate(kKeptBytes, home_.stream));
+    };
+    rise();  // A slow contestant's turn leaves the CPU's caches cold.
     const Stopwatch watch;
-    for (size_t i = 0; i < kBlocks; ++i) kept_.push_back(trial_->allocate(kKeptBytes, home_.stream));
+    rise();
     return watch.seconds() / kBlocks;
   }
 

@@ -2,8 +2,8 @@
 
 use super::tuning::{
     BLOCKS_IN_A_PAGE, FULL_SPEED_BLOCK, FULL_SPEED_PAGE, LARGEST_PAGE, PAGES_IN_A_BLOCK,
-    PAGES_IN_A_HEAP, PAGES_IN_A_HURRIED_HEAP, PAGES_IN_A_POOL, PINNED_GRAIN, POOL_PER_ROUNDING,
-    ROUND_BLOCK, SHARED_SEGMENT, SMALLEST_SHARED_PAGE,
+    PAGES_IN_A_HEAP, PAGES_IN_A_HURRIED_HEAP, PAGES_IN_A_POOL, PAGES_IN_THE_ROOM, PINNED_GRAIN,
+    POOL_PER_ROUNDING, ROUND_BLOCK, SHARED_SEGMENT, SMALLEST_SHARED_PAGE,
 };
 use crate::options::Options;
 use crate::units::{GRANULE, MAX_REQUEST, MIN_ALIGNMENT, SizeClass};
@@ -55,7 +55,7 @@ impl PageRequest {
             page = page.max((self.own_held + len) / PAGES_IN_A_HURRIED_HEAP);
         }
         let room = (self.held + self.room).saturating_sub(total);
-        let page = page.min(LARGEST_PAGE).min(len * BLOCKS_IN_A_PAGE).min(room / PAGES_IN_A_POOL);
+        let page = page.min(LARGEST_PAGE).min(len * BLOCKS_IN_A_PAGE).min(room / PAGES_IN_THE_ROOM);
         let page = (page / GRANULE).max(1) * GRANULE;
         match is_round(len) {
             true => 1 << page.ilog2().min(len.trailing_zeros()),

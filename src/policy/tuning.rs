@@ -16,6 +16,8 @@ pub const PAGES_IN_A_POOL: u64 = 512;
 pub const PAGES_IN_A_BLOCK: u64 = 64;
 /// Beyond this, fewer driver calls no longer make up for what a partly used page wastes.
 pub const LARGEST_PAGE: u64 = 64 * MIB;
+/// A page is no larger than the room that is left over this, so a job fits in 1% more than its peak.
+pub const PAGES_IN_THE_ROOM: u64 = 640;
 /// A page is no larger than this many of the block that it is made for, which may outlive all
 /// its neighbours and then keeps the whole page.
 pub const BLOCKS_IN_A_PAGE: u64 = 2;
