@@ -19,6 +19,8 @@ const BOUNDS: &[(&str, f64, u64)] = &[
     ("extra/bert_serve", 76.5, 1700),
     ("extra/multistream", 81.0, 920),
     ("extra/serving", 82.0, 670),
+    ("held_out/adaptive_mesh", 95.0, 370),
+    ("held_out/splat_fit", 91.0, 650),
     ("shapes/server_32", 80.0, 13_000),
     ("shapes/server_128", 70.0, 13_000),
     ("shapes/server_500", 55.0, 13_000),
