@@ -14,6 +14,11 @@ class Allocator:
     def is_peer(self) -> bool:
         return self.program != "vralloc"
 
+    @property
+    def can_start_afresh(self) -> bool:
+        """Without a new process. The arena cannot take the whole card a second time."""
+        return self.is_peer and self.name != "rmm-arena"
+
 
 DEVICE = (
     Allocator("vralloc", "vralloc attached", "vralloc"),

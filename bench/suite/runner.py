@@ -40,7 +40,7 @@ class Runner:
                     if waits_for_wipe:
                         time.sleep(max(0, self._wiped_at - time.monotonic()))
                     figures[name][case] = self._ask(name, request)
-                reusable = [name for name in request_of if peers_stay and ALLOCATORS[name].is_peer]
+                reusable = [name for name in request_of if peers_stay and ALLOCATORS[name].can_start_afresh]
                 self._end([name for name in request_of if name not in reusable or "error" in figures[name][case]])
         finally:
             self._end(list(self._workers))

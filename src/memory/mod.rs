@@ -43,8 +43,8 @@ pub struct Memory {
     /// The contexts of other devices that may use this one's memory.
     peers: Mutex<Vec<Arc<Context>>>,
     returns: ReturnQueue,
-    /// Moves share it, and the removal of an old mapping has it alone. CUDA 13.0 has refused for good
-    /// to map a page again after two threads had done those to it at once.
+    /// Moves share it, and the removal of an old mapping has it alone. If a page's oldest mapping
+    /// goes while a new one has no access yet, CUDA 13.0 refuses for good to map that page again.
     remapping: RwLock<()>,
 }
 
