@@ -99,3 +99,32 @@ fn addresses_do_not_depend_on_the_order_of_earlier_frees() {
     };
     (1..20).for_each(|seed| assert_eq!(placed_after(seed), placed_after(0)));
 }
+
+#[test]
+fn leaving_the_last_block_unmerged_changes_no_address() {
+    let placed = |is_cached: bool| {
+        let (mut ranges, mut random) = (Ranges::new(true), fastrand::Rng::with_seed(1));
+        ranges.add_joined(Span { start: Address(UNIT), len: 1 << 30 }, SizeClass::Small, Stamp(0));
+        let (mut live, mut addresses) = (Vec::new(), Vec::new());
+        for _ in 0..20_000 {
+            if live.len() <= random.usize(..20) {
+                let len = random.choice([1, 2, 7]).unwrap() * UNIT;
+                live.push(ranges.place_cached(SizeClass::Small, len, Label::default()).unwrap());
+                addresses.push(ranges[live[live.len() - 1]].start);
+            } else {
+                let which = if random.bool() { live.len() - 1 } else { random.usize(..live.len()) };
+                let block = live.remove(which);
+                let start = ranges[block].start;
+                ranges.free_cached(block, Stamp(0));
+                assert_eq!(ranges.find_block(start), None);
+            }
+            if !is_cached {
+                ranges.settle();
+            }
+        }
+        ranges.settle();
+        ranges.validate().unwrap();
+        addresses
+    };
+    assert_eq!(placed(true), placed(false));
+}
