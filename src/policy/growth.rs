@@ -5,9 +5,9 @@ use std::collections::VecDeque;
 use super::pace::{MoveDebt, Work};
 use super::tuning::{
     ALLOCATIONS_BETWEEN_REPEATS, CACHE_ALWAYS_ALLOWED, CACHE_PER_PEAK, CAPACITY_PER_RESERVE,
-    HITS_OF_A_GOOD_CACHE, LARGEST_GRANTED_BLOCK, MOST_PERCENT_FOR_MOVES, MOST_SLACK_PER_HEAP,
-    MOST_SLACK_PER_POOL, PEAK_PER_DIFFERENCE, PEAK_PER_GRANT, REMEMBERED_LOSSES, REMEMBERED_MISSES,
-    REPEATS, SLACK_PER_RESHUFFLE,
+    HITS_OF_A_GOOD_CACHE, KEPT_PER_EXCHANGED, LARGEST_GRANTED_BLOCK, MOST_PERCENT_FOR_MOVES,
+    MOST_SLACK_PER_HEAP, MOST_SLACK_PER_POOL, PEAK_PER_DIFFERENCE, PEAK_PER_GRANT,
+    REMEMBERED_LOSSES, REMEMBERED_MISSES, REPEATS, SLACK_PER_RESHUFFLE,
 };
 use crate::options::{Preference, Values};
 use crate::units::{GRANULE, StreamHandle};
@@ -167,10 +167,10 @@ impl GrowthBudget {
         self.peak_live = self.peak_live.max(live);
     }
 
-    /// Whether the pool had better keep idle pages of one size class than give them back for the
-    /// other's sake. It has if it did so before, since they were then needed again.
-    pub fn has_exchanged(&self, bytes: u64) -> bool {
-        bytes <= (2 * self.exchanged).min(self.peak_live / PEAK_PER_GRANT)
+    /// Whether the pool may keep `bytes` of one size class's idle pages, rather than give them back
+    /// for the other's sake. It may once it has given some back, since they were then needed again.
+    pub fn may_keep_idle(&self, bytes: u64) -> bool {
+        bytes <= (KEPT_PER_EXCHANGED * self.exchanged).min(self.peak_live / PEAK_PER_GRANT)
     }
 
     pub fn note_exchange(&mut self, bytes: u64) {

@@ -69,6 +69,9 @@ pub const REMEMBERED_MISSES: usize = 64;
 pub const PEAK_PER_GRANT: u64 = 50;
 /// That block counts up to this size, unless it saves a stream from waiting.
 pub const LARGEST_GRANTED_BLOCK: u64 = 256 * MIB;
+/// A pool that has given back idle pages of one size class for the other's sake may keep this many
+/// times as much from then on, since the amount differs from step to step.
+pub const KEPT_PER_EXCHANGED: u64 = 2;
 /// Memory is spent to save time only while the pool's capacity over this stays free.
 pub const CAPACITY_PER_RESERVE: u64 = 8;
 /// A job is back where it was before a trim if its peak differs by less than itself over this.

@@ -156,7 +156,7 @@ impl<'a> Attempt<'a> {
 
     /// Whether the pool had better grow by `bytes` than give back `idle` of the other size class.
     pub fn would_rather_keep(&self, idle: u64, bytes: u64) -> bool {
-        self.can_spare(bytes) && self.pool().growth().has_exchanged(idle)
+        self.can_spare(bytes) && self.pool().growth().may_keep_idle(idle)
     }
 
     fn may_spend(&self) -> bool {
