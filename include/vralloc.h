@@ -54,6 +54,11 @@
 #define VRALLOC_REQUEST_UNROUTED 1
 
 /**
+ * Fail rather than overflow to the host.
+ */
+#define VRALLOC_REQUEST_NO_OVERFLOW 2
+
+/**
  * Every capture of the stream will lie between vralloc_capture_begin and vralloc_capture_end,
  * so that the cached path need not ask the driver.
  */
@@ -236,7 +241,7 @@ typedef struct {
    */
   vralloc_stat allocated_bytes;
   /**
-   * Memory held from the driver.
+   * The device's memory that is held from the driver.
    */
   vralloc_stat reserved_bytes;
   /**
@@ -291,6 +296,24 @@ typedef struct {
    * UINT64_MAX for none.
    */
   uint64_t limit_bytes;
+  /**
+   * Host pages under blocks that did not fit on the device. They count as allocated, but not as
+   * reserved.
+   */
+  uint64_t overflow_bytes;
+  uint64_t peak_overflow_bytes;
+  /**
+   * What sleeping pools need in order to wake. Their blocks still count as allocated.
+   */
+  uint64_t asleep_bytes;
+  /**
+   * All the host pages that are held for overflow and sleep, idle ones included.
+   */
+  uint64_t host_bytes;
+  /**
+   * The pool is asleep, or for a device its default pool.
+   */
+  bool asleep;
 } vralloc_stats;
 
 typedef struct {
@@ -707,7 +730,8 @@ vralloc_status vralloc_tag_set(const char *tag, const char **previous);
 
 /**
  * Makes a pool with one reference. It has the process's options, less the limit, with `options`
- * (which may be NULL) applied. Its memory also counts towards the device's limit.
+ * (which may be NULL) applied. Its memory also counts towards the device's limit. It shares the
+ * device's cap on overflow unless `options` gives it one.
  */
 vralloc_status vralloc_pool_create(vralloc_device device,
                                    const char *options,
@@ -764,15 +788,24 @@ vralloc_status vralloc_pool_restore(vralloc_pool pool,
 
 /**
  * Waits for the device, then gives the pool's memory back while its blocks keep their addresses.
- * Until it wakes they may be freed but not used. The pool's strategy must be pages.
+ * Nothing may use them during the call. Afterwards they may be freed, and kernels and copies can
+ * still use them, slowly, if host pages could be had and the contents were not discarded. The
+ * pool's strategy must be pages.
  */
 vralloc_status vralloc_pool_sleep(vralloc_pool pool, uint32_t flags);
 
 /**
- * Puts memory, and parked contents, back under the pool's blocks. If memory runs out nothing is
- * lost, and it can be called again.
+ * Brings the pool's sleeping and overflowed blocks back to the device, at the same addresses. If
+ * any is on host pages it first waits for the device. Nothing may use them during the call. If
+ * memory runs out nothing is lost, and it can be called again.
  */
 vralloc_status vralloc_pool_wake(vralloc_pool pool);
+
+/**
+ * Makes `pool` sleep and wake whenever `leader`, a pool of the same device, is told to; with 0, no
+ * longer. It then always keeps its contents, and stays awake if it cannot sleep.
+ */
+vralloc_status vralloc_pool_sleep_with(vralloc_pool pool, vralloc_pool leader);
 
 /**
  * Describes the live block around any address. For a block's start that takes constant time;

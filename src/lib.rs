@@ -32,6 +32,8 @@ pub mod device;
 
 pub mod diagnostics;
 
+mod neighbours;
+
 pub mod allocator;
 
 mod sharing;

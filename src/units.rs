@@ -58,6 +58,8 @@ pub struct Span {
 }
 
 impl Span {
+    pub const EVERYTHING: Span = Span { start: Address(0), len: u64::MAX };
+
     pub fn between(start: Address, end: Address) -> Span {
         Span { start, len: end - start }
     }
@@ -102,6 +104,12 @@ pub enum Kind {
     Hip,
     Host,
     Pinned,
+}
+
+impl Kind {
+    pub fn is_gpu(self) -> bool {
+        matches!(self, Kind::Cuda | Kind::Hip)
+    }
 }
 
 impl fmt::Display for Kind {

@@ -1,6 +1,7 @@
-"""The sections that run the PyTorch jobs of workloads/probes.py, in a process for each allocator."""
+"""The sections that run the PyTorch jobs of workloads/probes.py and survival.py, in a process for each allocator."""
 
 import os
+import random
 import sys
 from collections.abc import Iterable
 from itertools import cycle, permutations
@@ -15,6 +16,8 @@ CONTESTANTS = ("vralloc", *PYTORCH)
 # Long enough for six processes to compile a model at once.
 PATIENCE_SECONDS = 180
 
+Job = tuple[str, str]  # An allocator's name, and a probe's.
+
 
 class Section(NamedTuple):
     probes: tuple[str, ...]
@@ -22,6 +25,14 @@ class Section(NamedTuple):
     in_turn: int  # Steps that they then take in turns, so that a change in the host's speed reaches them alike.
     alone: bool = False  # Each process has the card to itself.
     large: bool = False  # The peaks do not fit side by side on 80 GB, so the processes also warm up one at a time.
+    # Each probe's one allocator, if the probes are compared with each other. Otherwise all run each.
+    allocators: tuple[str, ...] = ()
+
+
+def remedies(job: str, steps: int, *own: str) -> Section:
+    """Together they need a card of 130 GB."""
+    probes = tuple(f"{job}_{remedy}" for remedy in (*own, "save_on_cpu", "recompute"))
+    return Section(probes, 1, steps - 1, allocators=("vralloc",) * len(own) + ("expandable",) * 2)
 
 
 SECTIONS = {
@@ -29,9 +40,12 @@ SECTIONS = {
     "empty_cache": Section(("empty_cache",), 2, 10, large=True),
     "captures": Section(("captures_small", "captures_larger"), 35, 6),
     "full_card": Section(("full_card",), 1, 0, alone=True),
+    "overflow_gpt2": remedies("gpt2", 12, "room", "unused", "overflow"),
+    "overflow_llama": remedies("llama", 40, "room", "overflow"),
+    "filled_card": Section(("filled_card",), 4, 0, allocators=("vralloc",)),
+    "sleep": Section(("sleep",), 6, 0, allocators=("vralloc",)),
+    "neighbours": Section(("neighbour_first", "neighbour_second"), 1, 4, large=True, allocators=("vralloc",) * 2),
 }
-
-Job = tuple[str, str]  # An allocator's name, and a probe's.
 
 
 class Live:
@@ -47,8 +61,8 @@ class Live:
 
     def run_section(self, section: str, rounds: int = 1) -> dict[str, Any]:
         """Every round has new processes, so an allocator's costs recur and noise does not. A step's best time counts."""
-        figures: dict[str, Any] = {name: {} for name in self._names}
         jobs = self._jobs(section)
+        figures: dict[str, Any] = {name: {} for name, _ in jobs}
         for round_ in range(rounds if SECTIONS[section].in_turn else 1):
             self._start(jobs if round_ else self._to_start)
             self._to_start = []
@@ -63,7 +77,10 @@ class Live:
         close_all(list(self._workers.values()))
 
     def _jobs(self, section: str) -> list[Job]:
-        return [(name, probe) for probe in SECTIONS[section].probes for name in self._names]
+        probes, allocators = SECTIONS[section].probes, SECTIONS[section].allocators
+        if allocators:
+            return [job for job in zip(allocators, probes, strict=True) if job[0] in self._names]
+        return [(name, probe) for probe in probes for name in self._names]
 
     def _start(self, jobs: list[Job]) -> None:
         for name, probe in jobs:
@@ -81,9 +98,11 @@ class Live:
     def _run(self, section: Section, jobs: list[Job]) -> None:
         for group in [[job] for job in jobs] if section.large else [jobs]:
             self._step(group, section.warm_up)
-        for probe in section.probes:
-            # Every order comes up, since a step may be slowed by what the one before it left to the driver.
-            orders = cycle(permutations(job for job in jobs if job[1] == probe))
+        by_probe = [[job for job in jobs if job[1] == probe] for probe in section.probes]
+        for rivals in [jobs] if section.allocators else by_probe:
+            # The order changes, since a step may be slowed by what the one before it left to the driver.
+            every_order = list(permutations(rivals))
+            orders = cycle(random.Random(0).sample(every_order, len(every_order)))
             for _ in range(section.in_turn):
                 for job in next(orders):
                     self._step([job], 1)

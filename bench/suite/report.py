@@ -5,7 +5,7 @@ from functools import partial
 from statistics import median
 from typing import Any
 
-from . import live, live_figures
+from . import live, live_figures, survival
 from .allocators import ALLOCATORS
 from .results import Figure, Results, ratio
 from .sections import (
@@ -204,6 +204,47 @@ def live_tables(results: Results) -> Iterator[str]:
     yield comparison("Round-sized tensors on a full card", "MiB", results.allocators("full_card"), rows, 0)
 
 
+def overflow_table(results: Results, job: str, title: str) -> str:
+    rows = []
+    for remedy, (name, label) in survival.REMEDIES.items():
+        if steps := survival.steps_ms(results, job, remedy):
+            held = results.get(f"overflow_{job}", name, f"{job}_{remedy}", "peak_held_bytes")
+            on_host = max(survival.values(results, job, remedy, "overflow_bytes"))
+            times = (f"{figure:,.0f}" for figure in (median(steps), max(steps), sum(steps)))
+            slowdown, gap = survival.slowdown(results, job, remedy), survival.loss_gap(results, job, remedy)
+            sizes = f"{held // MIB:,}", f"{on_host // MIB:,.0f}"
+            rows.append([label, *sizes, *times, shown(slowdown, "{:.2f}×"), shown(gap, "{:.0e}")])
+    header = ["", "Held, MiB", "Overflow, MiB", "Median step, ms", "Worst", "All but the first", "Slowdown", "Loss gap"]
+    return table(title, header, rows)
+
+
+def survival_tables(results: Results) -> Iterator[str]:
+    yield overflow_table(results, "gpt2", "gpt2_pretrain under 25,000 MiB")
+    yield overflow_table(results, "llama", "llama_finetune under 28,000 MiB")
+    filled = partial(results.get, "filled_card", "vralloc", "filled_card")
+    rows = []
+    if steps := filled("step_ms"):
+        sizes = (filled("room_bytes"), filled("peak_held_bytes"), max(filled("overflow_bytes")))
+        rows.append(["gpt2_pretrain", *(f"{size // MIB:,}" for size in sizes), f"{median(steps[1:]):,.0f}"])
+    header = ["", "Left free, MiB", "Held, MiB", "Overflow, MiB", "Median step, ms"]
+    yield table("A card that another process has filled", header, rows)
+    keys = ("sleep_ms", "copy_out_ms", "wake_ms", "copy_in_ms")
+    rows = [
+        [label, *(shown(survival.sleep_ms(results, key, first), "{:,.0f}") for key in keys)]
+        for label, first in (("first cycle", True), ("later cycles, median", False))
+        if survival.sleep_ms(results, "sleep_ms", first)
+    ]
+    yield table("Sleep and wake of 8 GiB", ["ms", "Sleep", "Copy to pinned", "Wake", "Copy from pinned"], rows)
+    rows = []
+    for probe in live.SECTIONS["neighbours"].probes:
+        figure = partial(results.get, "neighbours", "vralloc", probe)
+        if steps := figure("step_ms"):
+            label, peak = probe.removeprefix("neighbour_"), f"{figure('live_bytes') // MIB:,}"
+            rows.append([label, peak, str(len(steps)), f"{min(steps[1:]):,.0f}", f"{max(steps[1:]):,.0f}"])
+    header = ["Process", "Peak, MiB", "Peaks completed", "From its own cache, ms", "From its neighbour's, ms"]
+    yield table("Two processes that each peak at 70% of the card", header, rows)
+
+
 def scaling_table(results: Results) -> str:
     def call_ns(key: str, index: int, name: str) -> Figure:
         return ratio(results.by_live_count(name, key)[index], 1e-9)
@@ -275,6 +316,7 @@ def tables(results: Results) -> str:
         cached_table(results),
         *neighbour_tables(results),
         *live_tables(results),
+        *survival_tables(results),
         scaling_table(results),
         *move_tables(results),
         bandwidth_table(results),

@@ -3,9 +3,10 @@
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from statistics import median
 from typing import NamedTuple
 
-from . import live, live_figures, traces
+from . import live, live_figures, survival, traces
 from .allocators import ALLOCATORS, DEVICE, PYTORCH
 from .results import Figure, Results, combine, ratio
 from .sections import (
@@ -187,6 +188,24 @@ def live_targets(results: Results) -> Iterator[Target]:
     yield Target("Round-sized tensors on a full card", fitted("vralloc"), "≥", most, "{:,.0f} MiB", beside)
 
 
+def survival_targets(results: Results) -> Iterator[Target]:
+    fitting = partial(survival.percent_on_fitting_steps, results)
+    yield Target("gpt2_pretrain with room, overflow on against off", fitting("gpt2", "unused", sum), "≤", 1, "{:+.1f}%")
+    for which, how in (("median", median), ("sum", sum)):
+        measure = f"llama_finetune under 28,000 MiB, {which} of the steps that fit"
+        yield Target(measure, fitting("llama", "overflow", how), "≤", 2, "{:+.1f}%")
+    for job, measure, most in (
+        ("llama", "llama_finetune under 28,000 MiB, the whole", 1.6),
+        ("gpt2", "gpt2_pretrain, 4% short in every step", 1.7),
+    ):
+        others = {remedy: survival.slowdown(results, job, remedy) for remedy in ("save_on_cpu", "recompute")}
+        best = min(((times, remedy) for remedy, times in others.items() if times), default=None)
+        beside = f"{best[0]:.2f}×, {survival.REMEDIES[best[1]][1]}" if best else ""
+        yield Target(measure, survival.slowdown(results, job, "overflow"), "≤", most, "{:.2f}×", beside)
+    for key, action in (("sleep_ms", "Sleep"), ("wake_ms", "Wake")):
+        yield Target(f"{action} of 8 GiB over a plain copy", survival.over_a_copy(results, key), "≤", 2, "{:.2f}×")
+
+
 def sim_targets(results: Results) -> Iterator[Target]:
     for shape, goal in SHAPE_EFFICIENCIES.items():
         yield Target(f"Efficiency on `sim`, {shape}", results.efficiency("sim", shape), "≥", goal, "{:.1f}%")
@@ -201,6 +220,6 @@ def sim_targets(results: Results) -> Iterator[Target]:
 
 def targets(results: Results) -> list[Target]:
     """Those that these results measure."""
-    kinds = (memory_targets, speed_targets, move_targets, cached_targets, neighbour_targets, live_targets, sim_targets)
-    every = (target for kind in kinds for target in kind(results))
+    kinds = (memory_targets, speed_targets, move_targets, cached_targets, neighbour_targets, live_targets)
+    every = (target for kind in (*kinds, survival_targets, sim_targets) for target in kind(results))
     return [target for target in every if target.reached is not None and target.goal is not None]

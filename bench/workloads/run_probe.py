@@ -13,11 +13,18 @@ import time
 from itertools import islice
 from typing import Any, TextIO
 
+import probes
+import survival
 import torch
-from probes import PROBES
+
+PROBES = probes.PROBES | survival.PROBES
 
 # Importing these takes seconds, which every process can spend at once.
-MODELS = {"bert": "BertModel", "empty": "GPT2LMHeadModel", "captures": "LlamaForCausalLM"}
+MODELS = {
+    "bert": "BertModel",
+    **dict.fromkeys(("empty", "gpt2", "filled"), "GPT2LMHeadModel"),
+    **dict.fromkeys(("captures", "llama"), "LlamaForCausalLM"),
+}
 
 
 def move_to_last_core() -> None:

@@ -36,6 +36,8 @@ static const struct {
     {"RESERVE_MIB", &settings.reserve_mib},
     {"REFUSE_EXPORT", &settings.refuse_export},
     {"PEERS", &settings.peers},
+    {"HOST_PAGES", &settings.host_pages},
+    {"UUID", &settings.uuid},
 };
 #define SETTING_COUNT (sizeof named_settings / sizeof *named_settings)
 
@@ -52,7 +54,9 @@ static void read_environment(void) {
                                .version = default_version,
                                .virtual_memory = 1,
                                .reserve_mib = INT32_MAX,
-                               .peers = 1};
+                               .peers = 1,
+                               .host_pages = 1,
+                               .uuid = getpid()};
   char name[64];
   for (size_t i = 0; i < SETTING_COUNT; i++) {
     snprintf(name, sizeof name, "STAND_IN_%s", named_settings[i].name);

@@ -40,6 +40,7 @@ int vendor_prepare_thread(void); /* gives the thread a context, if the vendor do
 /* control.c */
 extern struct settings {
   int64_t devices, memory_mib, version, lag, virtual_memory, reserve_mib, refuse_export, peers;
+  int64_t host_pages, uuid;
 } settings;
 extern struct stand_in_usage usage[MAX_DEVICES], process_usage;
 
@@ -204,6 +205,9 @@ int addresses_reserve(void **out, size_t bytes, size_t alignment);
 int addresses_free(void *start, size_t bytes);
 bool addresses_are_reserved(const void *start, size_t bytes);
 int page_create(struct page **out, size_t bytes, int device, bool exportable);
+int host_page_create(struct page **out, size_t bytes);
+bool page_is_on_host(const struct page *page);
+int page_grant_cpu(void *start, size_t bytes);
 int page_release(struct page *page);
 int page_map(void *start, size_t bytes, size_t offset, struct page *page);
 int page_unmap(void *start, size_t bytes);

@@ -25,6 +25,7 @@ typedef struct { int type, id; } location;
 typedef struct { int type, handle_types; location location; void *win32; char flags[8]; } page_kind;
 typedef struct { location location; int flags; } access_grant;
 typedef struct { char bytes[64]; } ipc_handle;
+enum { ON_DEVICE = 1, ON_HOST, ON_HOST_NODE };
 enum { NON_BLOCKING = 1, HANDLE_DESCRIPTOR = 1, READ_WRITE = 3 };
 
 static int error_name(int code, const char **name) {
@@ -36,10 +37,12 @@ static int error_name(int code, const char **name) {
 
 static int attribute(int which) {
   enum { MULTIPROCESSORS = 16, UNIFIED_ADDRESSING = 41, MAJOR = 75, VMM = 102, POSIX = 103, RDMA = 110 };
+  enum { HOST_NODE = 134 };
   switch (which) {
   case MULTIPROCESSORS: return 4;
   case UNIFIED_ADDRESSING: return 1;
   case MAJOR: return 9;
+  case HOST_NODE: return -1;
   case VMM: case POSIX: case RDMA: return settings.virtual_memory;
   default: return 0;
   }
@@ -65,14 +68,24 @@ static int allocate_pitched(void **out, size_t *pitch, size_t width, size_t heig
   return memory_allocate(out, *pitch * height, false);
 }
 
+static int check_host(location where) {
+  bool is_named = where.type == ON_HOST_NODE && where.id == 0 && settings.host_pages == 1;
+  bool is_anywhere = where.type == ON_HOST && settings.host_pages && settings.version >= 13000;
+  return (is_named || is_anywhere) && settings.version >= 12020 ? SUCCESS : INVALID_VALUE;
+}
+
 static int create_page(struct page **out, size_t bytes, const page_kind *kind) {
-  if (kind->type != 1 || kind->location.type != 1) return INVALID_VALUE;
+  if (kind->type != 1) return INVALID_VALUE;
+  if (kind->location.type != ON_DEVICE) return check_host(kind->location) ?: host_page_create(out, bytes);
   return page_create(out, bytes, kind->location.id, kind->handle_types == HANDLE_DESCRIPTOR);
 }
 
 static int set_access(void *start, size_t bytes, const access_grant *grants, size_t count) {
-  for (size_t i = 0; i < count; i++)
-    TRY(page_grant(start, bytes, grants[i].location.id, grants[i].flags == READ_WRITE));
+  for (size_t i = 0; i < count; i++) {
+    location where = grants[i].location;
+    TRY(where.type == ON_DEVICE ? page_grant(start, bytes, where.id, grants[i].flags == READ_WRITE)
+                                : AND(check_host(where), page_grant_cpu(start, bytes)));
+  }
   return SUCCESS;
 }
 
@@ -82,7 +95,7 @@ static int pointer_attribute(void *out, int which, void *address) {
   if (!region) return INVALID_VALUE;
   switch (which) {
   case CONTEXT: return GIVE((void **)out, region->context);
-  case MEMORY_TYPE: return GIVE((int *)out, region->kind == PINNED ? 1 : 2);
+  case MEMORY_TYPE: return GIVE((int *)out, region->kind == PINNED || page_is_on_host(region->page) ? 1 : 2);
   case DEVICE_POINTER: return GIVE((void **)out, address);
   case BUFFER_ID: return GIVE((uint64_t *)out, region->offset + 1);
   case ORDINAL: return GIVE((int *)out, region->device);
@@ -123,6 +136,8 @@ API(cuDeviceGetCount, (int *count), GIVE(count, settings.devices))
 API(cuDeviceGet, (int *out, int device), AND(device_check(device), GIVE(out, device)))
 API(cuDeviceGetName, (char *name, int length, int device),
     AND(device_check(device), (snprintf(name, length, "Stand-in CUDA %d", device), SUCCESS)))
+API(cuDeviceGetUuid_v2, (int64_t uuid[2], int device),
+    AND(device_check(device), (uuid[0] = settings.uuid, GIVE(&uuid[1], device))))
 API(cuDeviceTotalMem_v2, (size_t *bytes, int device),
     AND(device_check(device), GIVE(bytes, settings.memory_mib * MIB)))
 API(cuDeviceGetAttribute, (int *value, int which, int device),

@@ -116,6 +116,8 @@ DEVICELESS_API(hipGetDevice, (int *device), GIVE(device, current_device))
 DEVICELESS_API(hipSetDevice, (int device), AND(device_check(device), GIVE(&current_device, device)))
 DEVICELESS_API(hipDeviceGetName, (char *name, int length, hipDevice_t device),
                AND(device_check(device), (snprintf(name, length, "Stand-in HIP %d", device), SUCCESS)))
+DEVICELESS_API(hipDeviceGetUuid, (hipUUID *uuid, hipDevice_t device),
+               AND(device_check(device), (memcpy(uuid, (int64_t[2]){settings.uuid, device}, 16), SUCCESS)))
 DEVICELESS_API(hipDeviceTotalMem, (size_t *bytes, hipDevice_t device),
                AND(device_check(device), GIVE(bytes, settings.memory_mib * MIB)))
 DEVICELESS_API(hipDeviceGetAttribute, (int *value, hipDeviceAttribute_t which, int device),

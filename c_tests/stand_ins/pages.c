@@ -13,7 +13,7 @@ struct page {
   uint64_t offset;
   int device, mappings;
   int imported_fd; /* or -1 */
-  bool exportable, exported, released;
+  bool on_host, exportable, exported, released;
   struct page *next;
 };
 static struct page *all_pages; /* released ones too, so that their use is caught */
@@ -82,6 +82,16 @@ int page_create(struct page **out, size_t bytes, int device, bool exportable) {
   return SUCCESS;
 }
 
+int host_page_create(struct page **out, size_t bytes) {
+  if (!bytes || bytes % GRANULE) return INVALID_VALUE;
+  process_usage.host_page_bytes += bytes;
+  *out = page_new(
+      (struct page){.bytes = bytes, .offset = store_take(bytes), .imported_fd = -1, .on_host = true});
+  return SUCCESS;
+}
+
+bool page_is_on_host(const struct page *page) { return page && page->on_host; }
+
 static void check_held(const struct page *page) {
   if (!page || page->released) violation("page %p was released", (void *)page);
 }
@@ -96,7 +106,8 @@ static void free_if_unused(struct page *page) {
   /* Another process may still be using an exported page. */
   if (!page->exported) store_discard(page->offset, page->bytes);
   struct reservation *keeper = quirks.freed_with_addresses ? reservations : NULL;
-  if (keeper) keeper->withheld[page->device] += page->bytes;
+  if (page->on_host) process_usage.host_page_bytes -= page->bytes;
+  else if (keeper) keeper->withheld[page->device] += page->bytes;
   else if (!quirks.release_leaks) usage[page->device].device_bytes -= page->bytes;
 }
 
@@ -155,9 +166,17 @@ int page_grant(void *start, size_t bytes, int device, bool granted) {
   for (struct region *region = region_at(start); count--; region++) {
     int can;
     TRY(device_can_reach(&can, device, region->device));
-    if (!can && device != region->device) return INVALID_DEVICE;
+    if (!can && device != region->device && !region->page->on_host) return INVALID_DEVICE;
     region->access = (region->access & ~(1u << device)) | (unsigned)granted << device;
   }
+  return SUCCESS;
+}
+
+int page_grant_cpu(void *start, size_t bytes) {
+  int count = count_mappings(start, bytes);
+  for (struct region *region = region_at(start); count--; region++)
+    if (!region->page->on_host) return INVALID_VALUE;
+  process_usage.cpu_grants++;
   return SUCCESS;
 }
 

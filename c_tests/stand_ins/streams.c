@@ -211,6 +211,7 @@ static int check_copied(const char *start, size_t bytes, bool *is_pageable) {
     return addresses_are_reserved(start, 1) ? INVALID_VALUE : SUCCESS;
   }
   struct context owner = {.device = region->device};
+  if (page_is_on_host(region->page)) owner.device = context_current()->device;
   memory_check_access(start, bytes, region->kind == MAPPING ? &owner : region->context);
   return SUCCESS;
 }

@@ -68,6 +68,22 @@ static void sleep_through_a_failure(void *first, void *second) {
   OK(vralloc_pool_release(pool));
 }
 
+static void overflow_through_a_failure(void *first, void *second) {
+  vralloc_block blocks[3] = {0};
+  const size_t sizes[] = {2 * MIB, 8 * MIB, KIB};
+  vralloc_pool pool;
+  if (vralloc_pool_create(device, "limit:6MiB,overflow:16MiB", 0, &pool)) return;
+  for (int i = 0; i < 3; i++)
+    if (!try_allocate(pool, sizes[i], first, &blocks[i])) fill(blocks[i], i, first);
+  OK(vralloc_free(blocks[0].ptr));
+  vralloc_pool_wake(pool);
+  for (int i = 1; i < 3; i++) {
+    verify(blocks[i], i, first);
+    OK(vralloc_free(blocks[i].ptr));
+  }
+  OK(vralloc_pool_release(pool));
+}
+
 static void fail_each_call_in_turn(void (*scenario)(void *first, void *second)) {
   const char *calls[][2] = {{"cuMemCreate", "hipMemCreate"},
                             {"cuMemMap", "hipMemMap"},
@@ -93,7 +109,7 @@ static void fail_each_call_in_turn(void (*scenario)(void *first, void *second)) 
       stand_in.fail(call, 0, 0);
       target_finish();
       if (take_mismatch() || stats().allocation.current || reserved_after_trim() ||
-          stand_in.usage(0).device_bytes)
+          stand_in.usage(0).device_bytes || stats().host_bytes)
         FAIL("damage or a leak after failing call %d of %s", (int)nth, call);
     }
   }
@@ -106,6 +122,10 @@ TEST(each_driver_call_may_fail_in_turn, EACH_STRATEGY | ON_STAND_IN) {
 
 TEST(each_driver_call_of_sleep_and_wake_may_fail_in_turn, PAGES | ON_STAND_IN) {
   fail_each_call_in_turn(sleep_through_a_failure);
+}
+
+TEST(each_driver_call_of_overflow_may_fail_in_turn, PAGES | ON_STAND_IN | ON_CUDA) {
+  fail_each_call_in_turn(overflow_through_a_failure);
 }
 
 TEST(a_trim_returns_memory_on_each_rocm_release, ON_STAND_IN | ON_HIP | UNSTARTED) {

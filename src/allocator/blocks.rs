@@ -1,7 +1,7 @@
 //! Allocating and freeing, and finding a block by its address.
 
-use super::Allocator;
 use super::thread::THREAD;
+use super::{Allocator, pressure};
 use crate::device::{
     Block, BlockSpec, Device, FreeOrder, PoolChoice, PoolId, RangeInfo, Request, SavedBlock,
 };
@@ -15,10 +15,12 @@ pub struct Placement {
     /// `None` follows the thread's route, then the stream's.
     pool: Option<PoolChoice>,
     alignment: u64,
+    may_overflow: bool,
 }
 
 impl Placement {
-    pub const USUAL: Placement = Placement { pool: None, alignment: MIN_ALIGNMENT };
+    pub const USUAL: Placement =
+        Placement { pool: None, alignment: MIN_ALIGNMENT, may_overflow: true };
 
     /// An alignment of zero is the usual one.
     pub fn new(pool: Option<PoolChoice>, alignment: u64) -> Result<Placement> {
@@ -27,7 +29,11 @@ impl Placement {
                 "an alignment is a power of two of at most 2 MiB, not {alignment}"
             )));
         }
-        Ok(Placement { pool, alignment: alignment.max(MIN_ALIGNMENT) })
+        Ok(Placement { pool, alignment: alignment.max(MIN_ALIGNMENT), may_overflow: true })
+    }
+
+    pub fn without_overflow(self) -> Placement {
+        Placement { may_overflow: false, ..self }
     }
 }
 
@@ -58,14 +64,15 @@ impl Allocator {
             },
         );
         let block = BlockSpec { bytes, alignment: placement.alignment, tag, is_padded: false };
-        let request = Request { block, stream, pool };
+        let may_overflow = placement.may_overflow;
+        let request = Request { block, stream, pool, may_overflow };
         if !self.watchers.are_listening()
             && let Some(block) = device.allocate_cached(shortcut, &request)
         {
             return Ok(block);
         }
         // A copy, so that the cached path can keep its own in registers.
-        self.allocate_slowly(device, Request { block, stream, pool })
+        self.allocate_slowly(device, Request { block, stream, pool, may_overflow })
     }
 
     #[inline(never)]
@@ -78,30 +85,10 @@ impl Allocator {
 
     #[inline(never)]
     pub(super) fn obtain(&self, device: &Device, request: &Request) -> Result<Block> {
-        match THREAD.with(|thread| device.allocate_slowly(&thread.shortcuts, request)) {
-            Ok(block) => Ok(block),
-            Err(error) => self.under_pressure(device, request, error),
+        match pressure::try_device(device, request) {
+            Err(error) if error.is_out_of_memory() => pressure::relieve(self, device, request),
+            outcome => outcome,
         }
-    }
-
-    /// Asks each pressure callback in turn for memory, trying again after each.
-    #[cold]
-    fn under_pressure(&self, device: &Device, request: &Request, error: Error) -> Result<Block> {
-        let is_short =
-            |outcome: &Result<Block>| outcome.as_ref().is_err_and(Error::is_out_of_memory);
-        let mut outcome = Err(error);
-        if is_short(&outcome) {
-            self.watchers.pressure_callbacks.any(|make_room| {
-                make_room(device.id, request.block.bytes);
-                outcome = THREAD.with(|thread| device.allocate_slowly(&thread.shortcuts, request));
-                !is_short(&outcome)
-            });
-        }
-        if is_short(&outcome) {
-            device.count_out_of_memory(request);
-            return Err(self.refuse(device, request));
-        }
-        outcome
     }
 
     #[cold]
@@ -109,8 +96,8 @@ impl Allocator {
         if bytes == 0 {
             return Ok(Span { start: Address(0), len: 0 });
         }
-        let request = Request { block: BlockSpec::plain(bytes), stream, pool: PoolChoice::DEFAULT };
-        Err(self.refuse(device, &request))
+        let (block, pool) = (BlockSpec::plain(bytes), PoolChoice::DEFAULT);
+        Err(self.refuse(device, &Request { block, stream, pool, may_overflow: false }, None))
     }
 
     /// Freeing address zero does nothing.
@@ -163,6 +150,11 @@ impl Allocator {
     pub fn route_thread(&self, pool: Option<PoolId>) -> Option<PoolId> {
         let choice = pool.map_or(PoolChoice::ROUTED, PoolChoice::by_thread);
         THREAD.with(|thread| thread.pool.replace(choice)).id()
+    }
+
+    /// Like [`Device::wake`], and it asks the neighbours for memory if it must.
+    pub fn wake(&self, pool: PoolId) -> Result<()> {
+        pressure::wake(self, self.device_of_pool(pool)?, pool)
     }
 
     /// Makes exactly the `saved` blocks of a pool live.

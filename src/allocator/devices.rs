@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
+use super::caretaker::Caretaker;
 use super::{Allocator, Target};
 use crate::device::{Device, DeviceSpec, PoolId};
 use crate::driver::host::{Host, physical_memory};
@@ -116,7 +117,11 @@ impl Allocator {
 
     #[inline(always)]
     pub(super) fn in_slot(&self, slot: usize) -> Option<&Device> {
-        self.devices.get(slot).and_then(OnceLock::get).map(|device| &**device)
+        self.devices.get(slot).and_then(OnceLock::get).map(|(device, _)| &**device)
+    }
+
+    pub(super) fn caretakers(&self) -> impl Iterator<Item = &(Arc<Device>, Arc<Caretaker>)> {
+        self.devices.iter().filter_map(OnceLock::get)
     }
 
     fn gpus(&self) -> Result<&Gpus> {
@@ -161,11 +166,15 @@ impl Allocator {
             directory: self.directory.clone(),
             options: Box::new(move || settings.options()),
         });
-        Ok(self.settings.while_loading(|| {
+        let (device, _) = self.settings.while_loading(|| {
             self.devices[slot].get_or_init(|| {
                 self.settings.apply_limit(&device);
-                Box::new(device)
+                self.settings.apply_overflow_cap(&device);
+                let (device, caretaker) = (Arc::new(device), Arc::<Caretaker>::default());
+                caretaker.follow(&device, &self.settings);
+                (device, caretaker)
             })
-        }))
+        });
+        Ok(device)
     }
 }

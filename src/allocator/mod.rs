@@ -2,8 +2,10 @@
 
 mod blocks;
 mod callbacks;
+mod caretaker;
 mod devices;
 mod overruns;
+mod pressure;
 mod reports;
 mod settings;
 mod tags;
@@ -16,6 +18,7 @@ use std::sync::{Arc, OnceLock};
 
 pub use blocks::Placement;
 pub use callbacks::Token;
+use caretaker::Caretaker;
 use devices::{DEVICE_SLOTS, Gpus};
 use settings::Settings;
 pub use target::Target;
@@ -31,7 +34,7 @@ use crate::options::Options;
 /// Making one calls no driver. Dropping it gives back all of its memory, live blocks included.
 pub struct Allocator {
     directory: Arc<Directory>,
-    devices: [OnceLock<Box<Device>>; DEVICE_SLOTS],
+    devices: [OnceLock<(Arc<Device>, Arc<Caretaker>)>; DEVICE_SLOTS],
     gpus: OnceLock<Result<Gpus>>,
     watchers: Watchers,
     settings: Arc<Settings>,
@@ -78,7 +81,16 @@ impl Allocator {
 
 impl Drop for Allocator {
     fn drop(&mut self) {
-        for device in self.devices() {
+        for (device, _) in self.devices.iter_mut().filter_map(OnceLock::take) {
+            // Its caretaker may be in the middle of a trim.
+            let mut shared = device;
+            let device = loop {
+                match Arc::try_unwrap(shared) {
+                    Ok(device) => break device,
+                    Err(still_shared) => shared = still_shared,
+                }
+                std::thread::yield_now();
+            };
             // Nobody is left to tell, and what the driver refuses goes with the process.
             let _ = device.dismantle();
         }

@@ -11,7 +11,9 @@ use crate::diagnostics::{self, OutputFile, Recorder, Shortage};
 use crate::driver::system::warn;
 use crate::error::{Error, ErrorKind, Result};
 use crate::options::{Options, OutputPath};
+use crate::stats::HostFigure;
 use crate::trace::Call;
+use crate::units::Size;
 
 /// The files that options ask for.
 #[derive(Default)]
@@ -65,14 +67,24 @@ impl Allocator {
         }
     }
 
-    /// Records and explains a request that has failed for good. The caller holds no lock.
+    /// Records and explains a request that has failed for good, with why it could not overflow if
+    /// it was allowed to. The caller holds no lock.
     #[cold]
-    pub(super) fn refuse(&self, device: &Device, request: &Request) -> Error {
+    pub(super) fn refuse(
+        &self,
+        device: &Device,
+        request: &Request,
+        of_overflow: Option<Error>,
+    ) -> Error {
         let Request { block: BlockSpec { bytes, tag, .. }, stream, .. } = *request;
         self.record(Call::Refused { device: device.id, bytes, stream }, tag);
         let shortage = Shortage::of(device, request);
         THREAD.with(|thread| thread.shortage.set(Some(shortage)));
         let mut message = shortage.message(&|tag| self.tag_text(tag));
+        if let Some(cause) = of_overflow {
+            let on_host = Size(device.stats()[HostFigure::OverflowBytes]);
+            message += &format!("\nOverflow has {on_host} in use, and could not help: {cause}.");
+        }
         if let Some((path, file)) = &mut *self.files.oom_snapshot.lock() {
             message += &match self.write_oom_snapshot(path, file, &message) {
                 Ok(file) => format!("\nSnapshot: {}", file.path.display()),

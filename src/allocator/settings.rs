@@ -48,6 +48,10 @@ impl Settings {
         let options = self.options().ok().filter(|_| device.id.kind != Kind::Pinned);
         options.map_or(u64::MAX, |options| device.set_limit(options.limit))
     }
+
+    pub fn apply_overflow_cap(&self, device: &Device) {
+        self.options().iter().for_each(|options| device.set_overflow_cap(options.overflow));
+    }
 }
 
 impl Allocator {
@@ -90,9 +94,16 @@ impl Allocator {
                 TABLE[row].name()
             )));
         }
+        if new.overflow != old.overflow && new.overflow != Limit::None {
+            self.devices().try_for_each(Device::check_overflow)?;
+        }
         self.files.follow(&old, &new)?;
         self.watchers.follow(&new);
         self.settings.options.store(Arc::new(Ok(new)));
+        for (device, caretaker) in self.caretakers() {
+            self.settings.apply_overflow_cap(device);
+            caretaker.follow(device, &self.settings);
+        }
         Ok(())
     }
 }

@@ -11,7 +11,7 @@ impl Allocator {
     /// It has its own copy of the cached path, which keeps a recording cheap.
     #[inline(always)]
     pub(super) fn allocate_watched(&self, device: &Device, request: &Request) -> Result<Block> {
-        let Request { block: BlockSpec { bytes, tag, .. }, stream, pool } = *request;
+        let Request { block: BlockSpec { bytes, tag, .. }, stream, pool, .. } = *request;
         let shortcut = THREAD.with(|thread| device.shortcut(&thread.shortcuts, stream, pool));
         let block = if self.watchers.are_checking() {
             self.obtain_checked(device, request)?

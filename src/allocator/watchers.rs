@@ -12,7 +12,7 @@ use crate::device::{Device, RangeInfo};
 use crate::error::Result;
 use crate::options::Options;
 use crate::order::ThreadId;
-use crate::units::{DeviceId, Kind, Size};
+use crate::units::{DeviceId, Size};
 
 pub struct Event<'a> {
     pub block: &'a RangeInfo,
@@ -90,10 +90,6 @@ impl Watchers {
     }
 }
 
-fn is_gpu(device: &Device) -> bool {
-    matches!(device.id.kind, Kind::Cuda | Kind::Hip)
-}
-
 impl Allocator {
     pub fn add_reporter(&self, report: Box<Reporter>, for_this_thread: bool) -> Token {
         let token = self.watchers.reporters.add(report, for_this_thread.then(ThreadId::current));
@@ -125,7 +121,7 @@ impl Allocator {
             false
         });
         if self.watchers.is_tracking()
-            && is_gpu(device)
+            && device.id.kind.is_gpu()
             && self.watchers.is_due_for_log(device.id, total_allocated)
         {
             self.log_usage();
@@ -137,7 +133,8 @@ impl Allocator {
             let (allocated, reserved) = device.usage();
             format!("{} {} allocated, {} reserved", device.id, Size(allocated), Size(reserved))
         };
-        let gpus = self.devices().filter(|device| is_gpu(device) && device.is_initialized());
+        let gpus =
+            self.devices().filter(|device| device.id.kind.is_gpu() && device.is_initialized());
         let line = format!("vralloc: {}\n", gpus.map(describe).collect::<Vec<_>>().join("; "));
         // A closed standard error is no reason to fail an allocation.
         let _ = std::io::stderr().write_all(line.as_bytes());

@@ -2,7 +2,7 @@
 
 use super::parts::{Block, Parts, Request};
 use super::route::{Route, route};
-use super::supply::{Supplied, supply};
+use super::supply::{Reach, Supplied, supply};
 use super::{backlog, fencing, last_resort, tidy};
 use crate::error::Result;
 use crate::policy::Effort;
@@ -42,7 +42,8 @@ pub fn slowly(parts: &Parts, shortcuts: &Shortcuts, request: &Request) -> Result
         backlog::drain(parts, &piled_up, &released)?;
         route = self::route(parts, shortcuts, request)?;
     }
-    let supplied = supply(parts, &parts.turns.shared(), &route, request, Effort::Usual)?;
+    let reach = Reach::of(parts, route.pool(), request);
+    let supplied = supply(parts, &parts.turns.shared(), &route, request, Effort::Usual, reach)?;
     let pool = route.end();
     let block = match supplied {
         Supplied::Block(block) => block,

@@ -8,7 +8,7 @@ use crate::policy::Readiness;
 use crate::pools::{HeapGuard, PoolId};
 use crate::units::{GRANULE, SizeClass, Span, StreamHandle};
 
-/// The bytes that kept a request from being served. The last five add up to `reserved`.
+/// The device's bytes that kept a request from being served. The last five add up to `reserved`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Census {
     /// The private pool that the figures cover, if its limit is the nearer one.
@@ -42,7 +42,8 @@ pub struct HeapMap {
     /// `None` once no stream owns it.
     pub stream: Option<StreamHandle>,
     pub is_for_graphs: bool,
-    pub pages: Vec<Span>,
+    /// Each with whether it has overflowed to the host.
+    pub pages: Vec<(Span, bool)>,
     pub ranges: Vec<RangeInfo>,
 }
 
@@ -152,14 +153,15 @@ fn map_heap(parts: &Parts, heap: &HeapGuard<'_>) -> HeapMap {
         strategy: heap.strategy().name(),
         stream: (heap.order() != Order::Orphan).then_some(heap.stream().handle),
         is_for_graphs: heap.order() == Order::Graph,
-        pages: awake.map(|extent| extent.span).collect(),
+        pages: awake.map(|extent| (extent.span, extent.is_overflow())).collect(),
         ranges: ranges_of(parts, heap),
     }
 }
 
 fn count_in(heap: &Heap, census: &mut Census, is_own_pool: bool, wanted: u64) {
-    let live = heap.counts().live_bytes();
-    let unused = heap.extents().bytes().saturating_sub(live);
+    let on_host = heap.extents().overflow_bytes();
+    let live = heap.counts().live_bytes().saturating_sub(on_host);
+    let unused = (heap.extents().bytes() - on_host).saturating_sub(live);
     census.live += live;
     if heap.order() == Order::Graph {
         census.in_graphs += unused;

@@ -8,10 +8,10 @@ use std::sync::Arc;
 use super::describe::{RangeInfo, describe_block, find_block};
 use super::fencing::{self, Poll};
 use super::parts::Parts;
-use super::trim;
+use super::{tidy, trim};
 use crate::driver::CaptureStatus;
 use crate::error::{Result, unless_exiting};
-use crate::heap::{FreeOrder, Order, StreamCheck};
+use crate::heap::{FreeOrder, Notes, Order, StreamCheck};
 use crate::order::{Attachment, Capture, Hold, Stream};
 use crate::pools::{HeapGuard, HeapId, Slot};
 use crate::range::NodeId;
@@ -119,8 +119,9 @@ pub fn carefully(
     let (users, mut holds) = users_of(parts, index, address, order)?;
     let (mut heap, node) = find_block(parts, index, address)?;
     let info = announce.map(|_| describe_block(parts, &heap, node));
-    holds.extend(heap.end_block(node).holds);
-    let ended = Ended { heap: heap.id(), node, address };
+    let Notes { holds: of_graphs, has_overflowed, .. } = heap.end_block(node);
+    holds.extend(of_graphs);
+    let ended = Ended { heap: heap.id(), node, address, has_overflowed };
     let (own_stream, pool) = (heap.stream().clone(), heap.pool().clone());
     drop(heap);
     if let (Some(announce), Some(info)) = (announce, info) {
@@ -135,11 +136,17 @@ pub fn carefully(
             holds.extend(parts.streams.hold_work(&stream, pool.options().no_stream_fence));
         }
     }
+    if has_overflowed {
+        // For what earlier blocks left. What the driver refuses is offered again later.
+        let _ = tidy::heaps(parts, &[index], Poll::Thorough);
+    }
+    // A wake may be swapping the pages under it.
+    let contents = has_overflowed.then(|| pool.lock_contents());
     let Some(mut heap) = ended.reopen(parts) else { return Ok(()) };
     let is_poll_due = heap.release_ended(node, holds);
     let is_overfull = trim::cache_excess(&heap) > 0;
     let was_last_of_released = pool.is_released() && heap.counts().live_bytes() == 0;
-    drop(heap);
+    drop((heap, contents));
     if is_poll_due {
         fencing::poll_pending(parts, index, Poll::Thorough);
     }
@@ -194,6 +201,7 @@ struct Ended {
     heap: HeapId,
     node: NodeId,
     address: Address,
+    has_overflowed: bool,
 }
 
 impl Ended {
@@ -222,8 +230,8 @@ fn follow_stream(parts: &Parts, ended: Ended, stream: &Stream) -> bool {
         return false;
     };
     heap.stamp_ended(ended.node);
-    let planned =
-        (is_eager && needs_fence(parts, &heap, ended.node)).then(|| heap.plan_prompt_fence());
+    let is_due = ended.has_overflowed || needs_fence(parts, &heap, ended.node);
+    let planned = (is_eager && is_due).then(|| heap.plan_prompt_fence());
     drop(heap);
     if let Some(planned) = planned {
         fencing::record(parts, ended.heap, stream, planned);

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::parts::{Block, Parts, Request};
 use super::route::route;
-use super::supply::{Supplied, supply};
+use super::supply::{Reach, Supplied, supply};
 use super::trim::{self, Patience};
 use crate::error::{Error, ErrorKind, Result};
 use crate::heap::{Idle, Looker, Order};
@@ -22,6 +22,13 @@ enum Verdict {
     Full,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Round {
+    BeforeTrimming,
+    First,
+    Later { may_wait: bool },
+}
+
 pub fn allocate(
     parts: &Parts,
     shortcuts: &Shortcuts,
@@ -29,11 +36,19 @@ pub fn allocate(
     pool: &Pool,
 ) -> Result<Block> {
     let bytes = request.block.bytes;
-    if bytes <= parts.memory.budget().limit().min(pool.budget().limit()).min(parts.total_bytes) {
+    let most = parts.memory.budget().limit().min(pool.budget().limit()).min(parts.total_bytes);
+    let mut may_fit = bytes <= most;
+    // A job that overflows comes here in every step, so it empties no cache that cannot be enough.
+    if may_fit && parts.may_overflow(pool, request) {
+        match try_alone(parts, shortcuts, request, Round::BeforeTrimming)? {
+            Verdict::Served(block) => return Ok(block),
+            verdict => may_fit = matches!(verdict, Verdict::TryAgain),
+        }
+    }
+    if may_fit {
         parts.memory.count(pool.budget(), Counter::AllocRetries, 1);
         trim::everything(parts, Patience::NONE)?;
-        if let Verdict::Served(block) = try_alone(parts, shortcuts, request, Effort::Tight, false)?
-        {
+        if let Verdict::Served(block) = try_alone(parts, shortcuts, request, Round::First)? {
             return Ok(block);
         }
         let (start, wait) = (Instant::now(), Duration::from_millis(pool.options().oom_wait_ms));
@@ -43,7 +58,12 @@ pub fn allocate(
                 parts,
                 Patience { wait: left(), accepts_race: true, may_drain: true },
             )?;
-            match try_alone(parts, shortcuts, request, Effort::Last, !left().is_zero())? {
+            match try_alone(
+                parts,
+                shortcuts,
+                request,
+                Round::Later { may_wait: !left().is_zero() },
+            )? {
                 Verdict::Served(block) => return Ok(block),
                 Verdict::TryAgain => {}
                 Verdict::Full => break,
@@ -58,40 +78,64 @@ fn try_alone(
     parts: &Parts,
     shortcuts: &Shortcuts,
     request: &Request,
-    effort: Effort,
-    may_wait: bool,
+    round: Round,
 ) -> Result<Verdict> {
+    let (effort, may_wait) = match round {
+        Round::BeforeTrimming => (Effort::Last, true),
+        Round::First => (Effort::Tight, false),
+        Round::Later { may_wait } => (Effort::Last, may_wait),
+    };
     parts.memory.wait_for_returns();
     let route = route(parts, shortcuts, request)?;
     let turn = parts.turns.alone();
     // Read first: these may end during the attempt, and no more can begin.
     let returning = parts.memory.returning_bytes();
-    let lack = match supply(parts, &turn, &route, request, effort)? {
+    let reach = Reach::of(parts, route.pool(), request);
+    let lack = match supply(parts, &turn, &route, request, effort, reach)? {
         Supplied::Block(block) => return Ok(Verdict::Served(block)),
-        Supplied::Short { lack } => lack.min(request.block.bytes),
+        Supplied::Short { lack, .. } => lack.min(request.block.bytes),
     };
     let pool = route.pool();
     let is_pool_full =
         pool.budget().room() < lack.max(request.block.bytes).min(parts.memory.budget().room());
     let heaps =
         parts.pools.heaps().each().filter(|heap| !is_pool_full || heap.pool().id() == pool.id());
-    let coming: u64 = heaps.map(|heap| coming_free(&heap, pool, request, may_wait)).sum();
-    // A lack of nothing is the driver's own refusal, which only a return under way could explain.
-    let is_worth_it = if lack == 0 { returning > 0 } else { returning + coming >= lack };
+    // The attempt has gathered its class's idle pages in its own heap, and they were too few.
+    let tried = |heap: &Slot| {
+        let is_gathered = round == Round::BeforeTrimming && heap.index() == route.index();
+        is_gathered.then(|| pool.strategy().need(&request.block, true).class)
+    };
+    let coming: u64 =
+        heaps.map(|heap| coming_free(&heap, pool, request, may_wait, tried(&heap))).sum();
+    // A lack of nothing is the driver's own refusal. After a trim, only a return could explain it.
+    let is_worth_it = match lack {
+        0 => returning > 0 || round == Round::BeforeTrimming,
+        _ => returning + coming >= lack,
+    };
     Ok(if is_worth_it { Verdict::TryAgain } else { Verdict::Full })
 }
 
-/// The bytes of the heap that another round could make use of.
-fn coming_free(heap: &Slot, pool: &Pool, request: &Request, may_wait: bool) -> u64 {
+/// The bytes of the heap that another round could make use of, but for idle pages of class `tried`.
+fn coming_free(
+    heap: &Slot,
+    pool: &Pool,
+    request: &Request,
+    may_wait: bool,
+    tried: Option<SizeClass>,
+) -> u64 {
     let most = if may_wait { Readiness::NeedsDrain } else { Readiness::Ready };
-    let idle = Idle::find_all(heap, Looker::Driver).filter(|idle| idle.readiness <= most);
+    let classes = SizeClass::BOTH.into_iter().filter(|&class| Some(class) != tried);
+    let idle = classes.flat_map(|class| Idle::find(heap, class, Looker::Driver));
+    let idle = idle.filter(|idle| idle.readiness <= most);
     let awake = idle.filter(|idle| !heap.extents().is_asleep_under(idle.span));
     let whole: u64 = awake.map(|idle| idle.span.len).sum();
     if !may_wait {
         return whole;
     }
     let pending = heap.pending().total_bytes() - heap.pending().bytes(Readiness::Parked);
-    let is_sibling = heap.pool().id() == pool.id() && heap.order() != Order::Graph;
+    let is_sibling = heap.pool().id() == pool.id()
+        && heap.order() != Order::Graph
+        && !heap.may_have_holes_on_host();
     let holes = SizeClass::BOTH
         .into_iter()
         .flat_map(|class| heap.ranges().holes(class, request.block.bytes));

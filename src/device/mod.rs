@@ -23,6 +23,7 @@ mod free;
 mod guards;
 mod last_resort;
 mod new_pool;
+mod overflow;
 mod parts;
 mod returning;
 mod route;
@@ -33,6 +34,7 @@ mod supply;
 mod tidy;
 mod trim;
 mod validate;
+mod wake;
 
 use std::sync::Arc;
 
@@ -52,6 +54,7 @@ use crate::memory::{Directory, Memory};
 use crate::options::Limit;
 use crate::order::{Context, Streams};
 pub use crate::policy::BlockSpec;
+use crate::policy::tuning::HEADROOM;
 pub use crate::pools::{PoolChoice, PoolId, Shortcuts};
 use crate::pools::{PoolKind, Pools, Shortcut, ShortcutKey};
 use crate::stats::{Counter, Stats};
@@ -117,6 +120,23 @@ impl Device {
         bytes
     }
 
+    /// Says why the default pool could not overflow, if it exists and could not.
+    pub fn check_overflow(&self) -> Result<()> {
+        match self.parts.pools.get(self.parts.pools.default_id()) {
+            Ok(pool) if self.id.kind.is_gpu() => {
+                overflow::check_support(&self.parts, pool.strategy())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// For the pools that have no cap of their own. What has overflowed already stays.
+    pub fn set_overflow_cap(&self, cap: Limit) {
+        if self.id.kind.is_gpu() {
+            self.parts.memory.budget().set_overflow_cap(overflow::cap_in_bytes(cap));
+        }
+    }
+
     // Blocks.
 
     #[inline(always)]
@@ -137,6 +157,24 @@ impl Device {
     pub fn allocate_slowly(&self, shortcuts: &Shortcuts, request: &Request) -> Result<Block> {
         self.default_pool()?;
         allocate::slowly(&self.parts, shortcuts, request)
+    }
+
+    pub fn may_overflow(&self, request: &Request) -> bool {
+        let pool = self.parts.pools.choose(request.pool, request.stream);
+        pool.is_ok_and(|pool| self.parts.may_overflow(&pool, request))
+    }
+
+    /// Whether more free memory on the card could help `request`, which no limit forbids then.
+    pub fn is_short_of_free_memory(&self, request: &Request) -> bool {
+        let pool = self.parts.pools.choose(request.pool, request.stream);
+        let room = pool.map_or(u64::MAX, |pool| self.parts.memory.room(pool.budget()));
+        let free = || self.memory_info().map_or(0, |memory| memory.free);
+        request.block.bytes <= self.properties.total_bytes && room > free().saturating_sub(HEADROOM)
+    }
+
+    /// For a request that [`Device::may_overflow`], once every other step has failed.
+    pub fn allocate_overflowing(&self, request: &Request) -> Result<Block> {
+        overflow::allocate(&self.parts, request)
     }
 
     #[inline(always)]
@@ -162,6 +200,16 @@ impl Device {
     /// Gives back idle memory until at most `keep` bytes are reserved, by `pool` or by the device.
     pub fn trim(&self, pool: Option<PoolId>, keep: u64) -> Result<()> {
         trim::trim(&self.parts, pool.map(|id| self.parts.pools.get(id)).transpose()?, keep)
+    }
+
+    /// Like a trim of the whole device, from a thread that must not hold up the program's work.
+    pub fn trim_gently(&self, keep: u64) -> Result<()> {
+        trim::gently(&self.parts, keep)
+    }
+
+    /// Whether a trim could give anything back, given time.
+    pub fn has_idle_pages(&self) -> bool {
+        trim::has_anything_to_give(&self.parts)
     }
 
     /// For an allocator that is dropped. The process's own never is.
@@ -238,7 +286,11 @@ impl Device {
     }
 
     pub fn wake(&self, id: PoolId) -> Result<()> {
-        sleep::wake(&self.parts, id)
+        wake::wake(&self.parts, id)
+    }
+
+    pub fn sleep_with(&self, id: PoolId, leader: Option<PoolId>) -> Result<()> {
+        self.parts.pools.set_leader(id, leader)
     }
 
     // Sharing.

@@ -2,10 +2,11 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use super::overflow;
 use super::parts::Parts;
 use crate::driver::Properties;
 use crate::error::{Error, ErrorKind, Result};
-use crate::options::{Options, Strategy as Name};
+use crate::options::{self, Limit, Options, Strategy as Name};
 use crate::policy::Strategy;
 use crate::pools::{PoolId, PoolKind};
 use crate::units::Kind;
@@ -45,15 +46,25 @@ impl PoolMaker {
     }
 
     pub fn private_pool(&self, parts: &Parts, options: &str, kind: PoolKind) -> Result<PoolId> {
+        let has_own_cap = options::mentions(options, "overflow");
         let options = (self.options)()?.for_pool(options)?;
         self.default_pool(parts)?;
         let limit = options.limit.bytes(parts.total_bytes);
-        self.add(parts, kind, options, limit)
+        let cap = overflow::cap_in_bytes(options.overflow);
+        let id = self.add(parts, kind, options, limit)?;
+        if has_own_cap {
+            parts.pools.get(id)?.budget().set_overflow_cap(cap);
+        }
+        Ok(id)
     }
 
     fn add(&self, parts: &Parts, kind: PoolKind, options: Options, limit: u64) -> Result<PoolId> {
-        let is_gpu = matches!(parts.id.kind, Kind::Cuda | Kind::Hip);
+        let is_gpu = parts.id.kind.is_gpu();
         let strategy = Strategy::new(self.choose(parts, &options)?, &options, is_gpu);
+        // The process's setting is about its GPUs alone.
+        if options.overflow != Limit::None && (is_gpu || kind != PoolKind::Default) {
+            overflow::check_support(parts, &strategy)?;
+        }
         Ok(parts.pools.add(kind, options, strategy, limit))
     }
 

@@ -7,7 +7,7 @@ use crate::error::Result;
 use crate::memory::{Memory, Owner};
 use crate::order::{Context, Registry, ResolvedStream, Streams};
 use crate::policy::BlockSpec;
-use crate::pools::{PoolChoice, Pools};
+use crate::pools::{Pool, PoolChoice, Pools};
 use crate::stats::Counter;
 use crate::sync::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 use crate::units::{DeviceId, Kind, Span, StreamHandle};
@@ -19,6 +19,8 @@ pub struct Request {
     pub block: BlockSpec,
     pub stream: StreamHandle,
     pub pool: PoolChoice,
+    /// If its pool allows that too.
+    pub may_overflow: bool,
 }
 
 /// Each part guards its own state, and none is ever replaced.
@@ -92,6 +94,13 @@ impl Parts {
             });
         }
         self.context()?.enter().and_then(|_entry| self.driver.memory_info())
+    }
+
+    /// Whether [`super::overflow`] will get its turn if the device has no room for `request`.
+    pub fn may_overflow(&self, pool: &Pool, request: &Request) -> bool {
+        request.may_overflow
+            && pool.strategy().has_pages()
+            && self.memory.host_pages().overflow_cap(pool.budget()) > 0
     }
 
     /// Blocks the host until the work queued in `contexts` is done. No lock or turn is held.

@@ -10,7 +10,7 @@ use crate::order::{Capture, ResolvedStream, Stream, ThreadId};
 use crate::pools::{
     HeapGuard, HeapKey, HeapWanted, Pool, Shortcut, ShortcutCheck, ShortcutKey, Shortcuts, Visit,
 };
-use crate::units::StreamHandle;
+use crate::units::{SizeClass, StreamHandle};
 
 pub struct Route<'a> {
     pool: Arc<Pool>,
@@ -60,6 +60,28 @@ impl<'a> Route<'a> {
 
 /// It also leaves the thread a shortcut, where the next such request can take one.
 pub fn route<'a>(parts: &'a Parts, shortcuts: &Shortcuts, request: &Request) -> Result<Route<'a>> {
+    route_with(parts, request, Some(shortcuts), |wanted| wanted)
+}
+
+/// To the heap in which the request gets host pages.
+pub fn route_for_overflow<'a>(parts: &'a Parts, request: &Request) -> Result<Route<'a>> {
+    let is_small =
+        |pool: &Pool| pool.strategy().need(&request.block, true).class == SizeClass::Small;
+    let is_small = is_small(&*parts.pools.choose(request.pool, request.stream)?);
+    route_with(parts, request, None, |wanted| match wanted.key {
+        HeapKey::Stream(serial) if is_small && wanted.order != Order::Graph => {
+            HeapWanted { key: HeapKey::Overflow(serial), ..wanted }
+        }
+        _ => wanted,
+    })
+}
+
+fn route_with<'a>(
+    parts: &'a Parts,
+    request: &Request,
+    shortcuts: Option<&Shortcuts>,
+    redirect: impl Fn(HeapWanted) -> HeapWanted,
+) -> Result<Route<'a>> {
     // Read first, so that a change of routing from here on voids the shortcut.
     let key =
         ShortcutKey { epoch: parts.pools.epoch(), stream: request.stream, pool: request.pool };
@@ -73,7 +95,7 @@ pub fn route<'a>(parts: &'a Parts, shortcuts: &Shortcuts, request: &Request) -> 
     let (pool, visit, mut heap) = loop {
         let pool = parts.pools.choose(request.pool, request.stream)?;
         let wanted = heap_wanted(parts, &pool, &stream, status, graph.as_deref())?;
-        if let Some((visit, heap)) = parts.pools.visit(&pool, wanted) {
+        if let Some((visit, heap)) = parts.pools.visit(&pool, redirect(wanted)) {
             break (pool, visit, heap);
         }
     };
@@ -82,7 +104,8 @@ pub fn route<'a>(parts: &'a Parts, shortcuts: &Shortcuts, request: &Request) -> 
         heap.join_capture(capture);
     }
     let check = shortcut_check(heap.order(), &stream, current_context);
-    if let Some(check) = check.filter(|_| Arc::ptr_eq(&stream, heap.stream())) {
+    let check = check.filter(|_| Arc::ptr_eq(&stream, heap.stream()));
+    if let Some((shortcuts, check)) = shortcuts.zip(check) {
         shortcuts.remember(Shortcut {
             key,
             check,

@@ -5,7 +5,7 @@ use super::parts::Parts;
 use crate::driver::Driver;
 use crate::error::{Error, Result};
 use crate::heap::Heap;
-use crate::memory::{Extent, Page};
+use crate::memory::{Extent, OnHost, Page};
 use crate::range::NodeId;
 use crate::units::{Address, Span};
 
@@ -21,7 +21,10 @@ pub fn open_to(parts: &Parts, peer: &Parts) -> Result<()> {
         mapped.extend(
             heap.extents()
                 .iter()
-                .filter(|extent| extent.page().is_some())
+                .filter(|extent| {
+                    extent.page().is_some()
+                        || extent.backing.on_host().is_some_and(OnHost::is_mapped)
+                })
                 .map(|extent| extent.span),
         );
     }
@@ -35,7 +38,18 @@ pub fn add_anchor(parts: &Parts, index: usize, span: Span) -> Result<()> {
     if span.len == 0 || span.len > block.end() - span.start {
         return Err(Error::invalid_argument("an anchor must be a part of one live block"));
     }
+    refuse_overflowed(&heap, block, "anchored")?;
     heap.add_anchor(span);
+    Ok(())
+}
+
+/// Host pages leave when their block is freed, and change when its pool wakes.
+fn refuse_overflowed(heap: &Heap, block: Span, use_of_it: &str) -> Result<()> {
+    if heap.extents().has_overflow_under(block) {
+        return Err(Error::invalid_state(format!(
+            "the block has overflowed to the host, so it cannot be {use_of_it} until its pool is woken"
+        )));
+    }
     Ok(())
 }
 
@@ -81,6 +95,7 @@ pub fn export(parts: &Parts, index: usize, address: Address, key: u128) -> Resul
             return Err(Error::invalid_state("the block's pool is asleep"));
         }
         let (mut heap, node) = find_block(parts, index, address)?;
+        refuse_overflowed(&heap, heap.ranges()[node].span(), "shared")?;
         Ok(*heap.notes_mut(node).export.get_or_insert(key))
     })
 }

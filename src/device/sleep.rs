@@ -1,49 +1,83 @@
-//! Putting a pool to sleep: its pages go back to the driver and its addresses stay.
+//! Putting a pool to sleep: its device pages go back to the driver, and host pages take their place.
 //!
-//! Both directions work a page at a time, and a page's contents are dropped only once they are
-//! safe elsewhere. So either can fail midway and be tried again, or be undone by the other. Other
-//! pools go on meanwhile.
+//! Sleep and [`wake`](super::wake) work a stretch of pages at a time, and drop contents only once
+//! they are safe elsewhere. So either can fail midway and be tried again, or be undone by the other.
+//! Other pools go on meanwhile.
 
 use std::sync::Arc;
 
 use super::parts::Parts;
 use super::trim;
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::{Backing, Return};
+use crate::memory::{Backing, Extent, OnHost, Parked, Purpose, Return};
 use crate::order::Context;
-use crate::pools::{HeapGuard, HeapId, Pool, PoolId};
-use crate::units::{Size, SizeClass, Span};
+use crate::policy::tuning::SLEEPING_STRETCH;
+use crate::pools::{Anchor, HeapGuard, HeapId, Pool, PoolId};
+use crate::units::{Address, Span};
 
-#[derive(Clone, Copy)]
-struct PoolPage {
-    heap: HeapId,
-    span: Span,
-    class: SizeClass,
+/// What a change of place works with. The context is entered, and the pool's contents are locked.
+pub struct Swapper<'a> {
+    pub parts: &'a Parts,
+    pub pool: &'a Pool,
+    pub context: &'a Arc<Context>,
+}
+
+impl Swapper<'_> {
+    pub fn keep_idle(&self, on_host: &OnHost) {
+        self.parts.memory.host_pages().keep_idle(self.pool.budget(), self.context, on_host.pages());
+    }
+
+    /// Gives back device pages that have been unmapped in place.
+    pub fn release(&self, extents: Vec<Extent>) -> Result<()> {
+        let returns = extents.into_iter().map(|Extent { span, class, backing, .. }| Return {
+            span,
+            memory: Some((backing, class)),
+            is_mapped: false,
+            pool: self.pool.budget().clone(),
+            context: self.context.clone(),
+        });
+        self.parts.memory.finish_returns(self.parts.memory.begin_returns(returns.collect()))
+    }
 }
 
 pub fn sleep(parts: &Parts, id: PoolId, keeps_contents: bool) -> Result<()> {
+    sleep_pool(parts, id, keeps_contents)?;
+    for follower in parts.pools.followers_of(id) {
+        // The caller did not name it, so it keeps its contents, and stays awake if it cannot sleep.
+        match sleep_pool(parts, follower, true) {
+            Err(error) if matches!(error.kind(), ErrorKind::OutOfMemory | ErrorKind::Driver) => {
+                return Err(error);
+            }
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+fn sleep_pool(parts: &Parts, id: PoolId, keeps_contents: bool) -> Result<()> {
     let pool = parts.pools.get(id)?;
     if !pool.strategy().has_pages() {
         return Err(Error::unsupported("only a pool with the strategy pages can sleep"));
     }
     let was_asleep = stop_serving(parts, &pool)?;
-    let emptied =
-        parts.drain(&parts.all_contexts()).and_then(|()| trim::trim(parts, Some(pool.clone()), 0));
+    let drained = parts.drain(&parts.all_contexts());
+    let emptied = drained.and_then(|()| trim::device_memory(parts, Some(pool.clone()), 0));
     let _contents = pool.lock_contents();
-    let awake = parts.pools.with_all_heaps(id, |is_asleep, heaps| {
+    let heaps = parts.pools.with_all_heaps(id, |is_asleep, heaps| {
         if emptied.is_err() {
             // Another thread may have put pages to sleep, or woken them, meanwhile.
-            *is_asleep &= was_asleep || !pages_of(heaps, true).is_empty();
+            *is_asleep &= was_asleep || heaps.iter().any(|heap| heap.extents().asleep_bytes() > 0);
         }
         emptied?;
         if !*is_asleep {
             return Err(Error::invalid_state("another thread has woken the pool"));
         }
-        Ok(pages_of(heaps, false))
+        Ok(heaps.iter().map(HeapGuard::id).collect::<Vec<_>>())
     })?;
     let context = parts.context()?;
     let _entry = context.enter()?;
-    awake.into_iter().try_for_each(|page| sleep_page(parts, &pool, &context, page, keeps_contents))
+    let swapper = Swapper { parts, pool: &pool, context: &context };
+    heaps.into_iter().try_for_each(|heap| sleep_heap(&swapper, heap, keeps_contents))
 }
 
 /// Refuses new requests from now on, and waits for those under way. Returns whether the pool was
@@ -71,122 +105,94 @@ fn stop_serving(parts: &Parts, pool: &Pool) -> Result<bool> {
     Ok(was_asleep)
 }
 
-fn pages_of(heaps: &[HeapGuard<'_>], asleep: bool) -> Vec<PoolPage> {
-    let mut pages = Vec::new();
-    for heap in heaps {
-        let wanted = heap.extents().iter().filter(|extent| extent.is_asleep() == asleep);
-        pages.extend(wanted.map(|extent| PoolPage {
-            heap: heap.id(),
-            span: extent.span,
-            class: extent.class,
-        }));
+/// Device pages that lie side by side, and sleep as one.
+struct Stretch<'a> {
+    heap: HeapId,
+    span: Span,
+    extents: Vec<Extent>,
+    _anchor: Anchor<'a>,
+}
+
+impl<'a> Stretch<'a> {
+    /// The heap's first at or above `from`.
+    fn find(heap: HeapGuard<'a>, from: Address) -> Option<Stretch<'a>> {
+        let above = heap.extents().within(Span::between(from, Span::EVERYTHING.end()));
+        let mut pages = above.filter(|extent| extent.page().is_some());
+        let first = pages.next()?;
+        let mut span = first.span;
+        let following = pages.take_while(|page| {
+            let joins = page.span.start == span.end()
+                && page.class == first.class
+                && span.len + page.span.len <= SLEEPING_STRETCH;
+            span.len += if joins { page.span.len } else { 0 };
+            joins
+        });
+        let extents = [first].into_iter().chain(following).cloned().collect();
+        Some(Stretch { heap: heap.id(), span, extents, _anchor: heap.anchor(span) })
     }
-    pages
 }
 
-/// Runs `change` with the page kept in its heap, unless a trim has taken it already.
-fn change_page(
-    parts: &Parts,
-    page: PoolPage,
-    change: impl FnOnce(&dyn Fn(Backing) -> Backing) -> Result<()>,
-) -> Result<()> {
-    let _turn = parts.turns.shared();
-    let heaps = parts.pools.heaps();
-    let is_there = |heap: &HeapGuard<'_>| heap.extents().whole_part(page.span) == Some(page.span);
-    let Some(heap) = heaps.reopen(page.heap).filter(is_there) else { return Ok(()) };
-    let swap = |backing| heaps.open(page.heap.index).swap_backing(page.span.start, backing);
-    heap.while_anchored(page.span, || change(&swap))
+/// Each stretch is given up while the next is being copied, since both take about as long.
+fn sleep_heap(swapper: &Swapper<'_>, id: HeapId, keeps_contents: bool) -> Result<()> {
+    let reopen = || swapper.parts.pools.heaps().reopen(id);
+    if !keeps_contents {
+        reopen().into_iter().for_each(|mut heap| heap.forget_guards());
+    }
+    let (mut from, mut copied, mut outcome) = (Address(0), None, Ok(()));
+    loop {
+        let next = reopen().filter(|_| outcome.is_ok()).and_then(|heap| Stretch::find(heap, from));
+        let mut give_up_copied = || {
+            if let Some((stretch, parked)) = copied.take() {
+                outcome = outcome.clone().and(give_up(swapper, stretch, parked));
+            }
+        };
+        let parked = next.as_ref().map(|next| match keeps_contents {
+            true => park(swapper, next.span, &mut give_up_copied),
+            false => Ok(Parked::Nowhere),
+        });
+        give_up_copied();
+        let Some((next, parked)) = next.zip(parked) else { return outcome };
+        from = next.span.end();
+        copied = Some((next, parked?));
+    }
 }
 
-fn sleep_page(
-    parts: &Parts,
-    pool: &Pool,
-    context: &Arc<Context>,
-    page: PoolPage,
-    keeps_contents: bool,
-) -> Result<()> {
-    change_page(parts, page, |swap| {
-        if !keeps_contents {
-            parts.pools.heaps().open(page.heap.index).forget_guards();
-        }
-        let contents = keeps_contents.then(|| read_contents(parts, page.span)).transpose()?;
-        parts.memory.unmap_in_place(pool.budget(), page.span)?;
-        release(parts, pool, context, page, swap(Backing::Asleep(contents)))
-    })
-}
-
-fn release(
-    parts: &Parts,
-    pool: &Pool,
-    context: &Arc<Context>,
-    page: PoolPage,
-    unmapped: Backing,
-) -> Result<()> {
-    let (pool, context) = (pool.budget().clone(), context.clone());
-    let one = Return {
-        span: page.span,
-        memory: Some((unmapped, page.class)),
-        is_mapped: false,
-        pool,
-        context,
-    };
-    parts.memory.finish_returns(parts.memory.begin_returns(vec![one]))
-}
-
-fn read_contents(parts: &Parts, span: Span) -> Result<Vec<u8>> {
+/// Copies `span` to host pages if it can get them, else to memory that the host can swap out.
+fn park(swapper: &Swapper<'_>, span: Span, meanwhile: &mut dyn FnMut()) -> Result<Parked> {
+    let Swapper { parts, pool, context } = swapper;
+    let taken = parts.memory.host_pages().take(pool.budget(), context, Purpose::Sleep, span.len);
+    if let Ok(on_host) = taken.map(OnHost::unmapped) {
+        let transfers: Vec<_> = on_host.transfers_from(span.start).collect();
+        parts
+            .driver
+            .copy_all(&transfers, meanwhile)
+            .inspect_err(|_| swapper.keep_idle(&on_host))?;
+        return Ok(Parked::OnHost(on_host));
+    }
     let mut contents = Vec::new();
     contents.try_reserve_exact(span.len as usize).map_err(|_| {
         Error::new(ErrorKind::OutOfMemory, "out of host memory for the pool's contents")
     })?;
     contents.resize(span.len as usize, 0);
     parts.driver.read(span.start, &mut contents)?;
-    Ok(contents)
+    Ok(Parked::Copied(Arc::new(contents)))
 }
 
-pub fn wake(parts: &Parts, id: PoolId) -> Result<()> {
-    match wake_pages(parts, id) {
-        Err(error) if error.is_out_of_memory() => {
-            trim::trim(parts, None, 0)?;
-            parts.memory.wait_for_returns();
-            wake_pages(parts, id)
-        }
-        outcome => outcome,
+/// Replaces the stretch's pages with one extent that is asleep.
+fn give_up(swapper: &Swapper<'_>, stretch: Stretch<'_>, parked: Parked) -> Result<()> {
+    let (Swapper { parts, pool, .. }, Stretch { heap, span, extents, _anchor }) =
+        (swapper, stretch);
+    let sizes = extents.iter().map(|extent| extent.span.len).collect();
+    let mut backing = Backing::Asleep(parked, sizes);
+    let _turn = parts.turns.shared();
+    let unmapped = parts.memory.unmap_in_place(pool.budget(), &extents);
+    unmapped.inspect_err(|_| {
+        backing.on_host().into_iter().for_each(|pages| swapper.keep_idle(pages))
+    })?;
+    if let Some(pages) = backing.on_host_mut() {
+        parts.memory.map_host_pages(span, pages);
     }
-}
-
-fn wake_pages(parts: &Parts, id: PoolId) -> Result<()> {
-    let (pool, context) = (parts.pools.get(id)?, parts.context()?);
-    let _entry = context.enter()?;
-    let _contents = pool.lock_contents();
-    let asleep = parts.pools.with_all_heaps(id, |_, heaps| Ok(pages_of(heaps, true)))?;
-    let mut missing: u64 = asleep.iter().map(|page| page.span.len).sum();
-    for page in asleep {
-        wake_page(parts, &pool, &context, page).map_err(|cause| {
-            let missing = Size(missing);
-            Error::new(
-                cause.kind(),
-                format!("the pool needs {missing} more to wake, and can be woken again: {cause}"),
-            )
-        })?;
-        missing -= page.span.len;
-    }
-    parts.pools.with_all_heaps(id, |is_asleep, _| {
-        *is_asleep = false;
-        Ok(())
-    })
-}
-
-fn wake_page(parts: &Parts, pool: &Pool, context: &Arc<Context>, page: PoolPage) -> Result<()> {
-    change_page(parts, page, |swap| {
-        let asleep = swap(parts.memory.map_page_at(pool.budget(), page.span, page.class)?);
-        if let Backing::Asleep(Some(contents)) = &asleep
-            && let Err(error) = parts.driver.write(page.span.start, contents)
-        {
-            // The first failure is the one to report.
-            let _ = parts.memory.unmap_in_place(pool.budget(), page.span);
-            let _ = release(parts, pool, context, page, swap(asleep));
-            return Err(error);
-        }
-        Ok(())
-    })
+    let asleep = Extent { span, class: extents[0].class, backing, has_moved: false };
+    parts.pools.heaps().open(heap.index).replace_extents(span, [asleep]);
+    swapper.release(extents)
 }

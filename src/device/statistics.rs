@@ -4,12 +4,31 @@ use super::parts::Parts;
 use crate::heap::Heap;
 use crate::memory::Budget;
 use crate::policy::Reuse;
-use crate::pools::Pool;
+use crate::pools::{Pool, PoolId};
 use crate::stats::{Account, Gauge, Stats};
 use crate::units::{GRANULE, SizeClass};
 
 /// The count and bytes of the holes that share an extent with a block, by size class.
 type Splits = [(u64, u64); 2];
+
+/// Notes what the heaps of the device and of `pool` have off the device, since it may be a peak.
+pub fn note_overflow(parts: &Parts, pool: &Pool) {
+    sample_off_device(
+        parts,
+        parts.memory.budget(),
+        &Vec::from_iter(0..parts.pools.heaps().count()),
+    );
+    sample_off_device(parts, pool.budget(), &parts.pools.heaps_of(pool.id()));
+}
+
+fn sample_off_device(parts: &Parts, budget: &Budget, indices: &[usize]) {
+    let (mut overflow, mut asleep) = (0, 0);
+    for heap in indices.iter().map(|&index| parts.pools.heaps().lock(index)) {
+        overflow += heap.extents().overflow_bytes();
+        asleep += heap.extents().asleep_bytes();
+    }
+    budget.in_book(|book| book.sample_off_device(overflow, asleep));
+}
 
 /// The bytes allocated and reserved now.
 pub fn usage(parts: &Parts) -> (u64, u64) {
@@ -23,19 +42,29 @@ pub fn usage(parts: &Parts) -> (u64, u64) {
 
 pub fn of_device(parts: &Parts) -> Stats {
     let heaps = parts.pools.heaps();
-    read(parts, heaps.account(), parts.memory.budget(), (0..heaps.count()).collect())
+    let stats = read(parts, heaps.account(), parts.memory.budget(), (0..heaps.count()).collect());
+    with_sleep_state(parts, parts.pools.default_id(), stats)
 }
 
 /// The default pool has no figures of its own, and gives the device's.
 pub fn of_pool(parts: &Parts, pool: &Pool) -> Stats {
     match pool.account() {
-        Some(account) => read(parts, account, pool.budget(), parts.pools.heaps_of(pool.id())),
+        Some(account) => {
+            let stats = read(parts, account, pool.budget(), parts.pools.heaps_of(pool.id()));
+            with_sleep_state(parts, pool.id(), stats)
+        }
         None => of_device(parts),
     }
 }
 
+fn with_sleep_state(parts: &Parts, pool: PoolId, mut stats: Stats) -> Stats {
+    stats.is_asleep = parts.pools.with_sleep_state(pool, |is_asleep| is_asleep);
+    stats
+}
+
 fn read(parts: &Parts, account: &Account, budget: &Budget, indices: Vec<usize>) -> Stats {
     let heaps = parts.pools.heaps();
+    sample_off_device(parts, budget, &indices);
     let mut splits = Splits::default();
     indices.into_iter().for_each(|index| add_splits(&heaps.lock(index), &mut splits));
     let mut stats = account.read(
@@ -55,7 +84,8 @@ fn read(parts: &Parts, account: &Account, budget: &Budget, indices: Vec<usize>) 
 /// Resets the figures of the device and of its pools.
 pub fn reset(parts: &Parts, peaks: bool, sums: bool) {
     let heaps = parts.pools.heaps();
-    let reset = |account: &Account, budget: &Budget| {
+    let reset = |account: &Account, budget: &Budget, indices: &[usize]| {
+        sample_off_device(parts, budget, indices);
         account.read(
             |index| heaps.lock(index),
             peaks,
@@ -71,9 +101,11 @@ pub fn reset(parts: &Parts, peaks: bool, sums: bool) {
             },
         );
     };
-    reset(heaps.account(), parts.memory.budget());
+    reset(heaps.account(), parts.memory.budget(), &Vec::from_iter(0..heaps.count()));
     for pool in parts.pools.all() {
-        pool.account().into_iter().for_each(|account| reset(account, pool.budget()));
+        if let Some(account) = pool.account() {
+            reset(account, pool.budget(), &parts.pools.heaps_of(pool.id()));
+        }
     }
 }
 

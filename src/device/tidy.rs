@@ -3,11 +3,12 @@
 
 use super::fencing::{self, Poll};
 use super::parts::{Parts, Turn};
-use super::returning::{passed_mappings, returned};
+use super::returning::{passed_mappings, passed_on_host, returned};
 use crate::error::Result;
 use crate::heap::Order;
 use crate::memory::Return;
 use crate::policy::tuning::HEAPS_TIDIED;
+use crate::units::Span;
 
 /// Tidies the few heaps that have waited longest for it, and returns them. The caller holds no turn.
 pub fn some_heaps(parts: &Parts) -> Vec<usize> {
@@ -32,7 +33,7 @@ pub fn heaps(parts: &Parts, indices: &[usize], poll: Poll) -> Result<()> {
 
 fn one_heap(parts: &Parts, turn: &Turn<'_>, index: usize, poll: Poll) -> Vec<Return> {
     fencing::poll_pending(parts, index, poll);
-    if poll == Poll::Thorough || parts.pools.heaps().lock(index).has_old_mappings() {
+    if poll == Poll::Thorough || parts.pools.heaps().lock(index).has_leftovers_due() {
         fencing::poll_timeline(parts, index);
     }
     let mut heap = parts.pools.heaps().open(index);
@@ -47,7 +48,13 @@ fn one_heap(parts: &Parts, turn: &Turn<'_>, index: usize, poll: Poll) -> Vec<Ret
     if has_lost_stream {
         heap.close(Order::Orphan);
     }
-    let returns = passed_mappings(turn, &mut heap);
+    if heap.order() == Order::Orphan {
+        heap.shed_overflow(Span::EVERYTHING);
+    }
+    let mut returns = passed_mappings(turn, &mut heap);
+    if poll == Poll::Thorough || !heap.keeps_leftovers_on_host() {
+        returns.extend(passed_on_host(parts, turn, &mut heap));
+    }
     let is_spent = heap.is_spent();
     drop(heap);
     if is_spent {

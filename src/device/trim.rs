@@ -7,10 +7,11 @@ use crossbeam_utils::Backoff;
 
 use super::fencing::{self, Poll};
 use super::parts::Parts;
-use super::returning::{passed_mappings, returned, take_for_driver};
+use super::returning::{passed_mappings, passed_on_host, returned, take_for_driver};
 use super::{draining, tidy};
 use crate::error::Result;
 use crate::heap::{Idle, Looker, Order};
+use crate::memory::Budget;
 use crate::order::Hold;
 use crate::policy::tuning::{GRAPH_NOTICE, PLAIN_FREE_WAIT, POLL_PAUSE, RELEASE_WAIT, TRIM_WAIT};
 use crate::policy::{Readiness, Reuse};
@@ -58,8 +59,16 @@ enum Goal<'a> {
     },
 }
 
-/// Gives back idle memory until at most `keep` bytes are reserved, by `pool` or by the device.
+/// Gives back idle memory until at most `keep` bytes are reserved, by `pool` or by the device. With
+/// zero, idle host pages go too.
 pub fn trim(parts: &Parts, pool: Option<Arc<Pool>>, keep: u64) -> Result<()> {
+    device_memory(parts, pool.clone(), keep)?;
+    let budget = pool.as_deref().map(Pool::budget);
+    if keep == 0 { parts.memory.release_idle_host_pages(budget) } else { Ok(()) }
+}
+
+/// Like [`trim`], but idle host pages stay.
+pub fn device_memory(parts: &Parts, pool: Option<Arc<Pool>>, keep: u64) -> Result<()> {
     let goal = pool.as_deref().map_or(Goal::Device { keep }, |pool| Goal::Pool { pool, keep });
     if goal.excess(parts) == 0 {
         return Ok(());
@@ -79,14 +88,30 @@ pub fn everything(parts: &Parts, patience: Patience) -> Result<()> {
     reclaim(parts, Goal::Device { keep: 0 }, patience)
 }
 
+/// Gives back what the device is known to have finished with, in all pools but `own`.
+pub fn other_pools(parts: &Parts, own: &Pool) -> Result<()> {
+    let others = parts.pools.all().into_iter().filter(|pool| pool.id() != own.id());
+    let mut holding = others.filter(|pool| pool.budget().reserved() > 0);
+    holding.try_for_each(|pool| reclaim(parts, Goal::Pool { pool: &pool, keep: 0 }, Patience::NONE))
+}
+
+/// Like [`device_memory`] for the whole device, but it never waits for the device to drain, which
+/// would hold up the program's own launches.
+pub fn gently(parts: &Parts, keep: u64) -> Result<()> {
+    reclaim(parts, Goal::Device { keep }, Patience::OF_A_RELEASE)
+}
+
 /// Gives back what idle streams have finished with. The rest goes as later calls find it finished.
 pub fn released_pool(parts: &Parts, pool: &Pool) -> Result<()> {
-    reclaim(parts, Goal::Pool { pool, keep: 0 }, Patience::OF_A_RELEASE)
+    reclaim(parts, Goal::Pool { pool, keep: 0 }, Patience::OF_A_RELEASE)?;
+    parts.memory.release_idle_host_pages(Some(pool.budget()))
 }
 
 /// The same for one heap of a released pool, which has just lost its last block.
 pub fn released_heap(parts: &Parts, heap: usize) -> Result<()> {
-    reclaim(parts, Goal::Heap(heap), Patience::OF_A_RELEASE)
+    let pool = parts.pools.heaps().lock(heap).pool().clone();
+    reclaim(parts, Goal::Heap(heap), Patience::OF_A_RELEASE)?;
+    parts.memory.release_idle_host_pages(Some(pool.budget()))
 }
 
 /// Follows a free of the block at `newest` that has left the heap with a [`cache_excess`].
@@ -121,6 +146,7 @@ pub fn dismantle(parts: &Parts) -> Result<()> {
     for mut heap in parts.pools.heaps().each() {
         heap.abandon_work();
         returns.extend(passed_mappings(&turn, &mut heap));
+        returns.extend(passed_on_host(parts, &turn, &mut heap));
         let extents = heap.remove_everything();
         returns.extend(extents.into_iter().map(|extent| returned(parts, &heap, extent)));
     }
@@ -144,10 +170,17 @@ fn reclaim(parts: &Parts, goal: Goal<'_>, patience: Patience) -> Result<()> {
 
 impl Goal<'_> {
     fn excess(self, parts: &Parts) -> u64 {
+        let above = |budget: &Budget, keep| match keep {
+            0 => budget.in_book(|book| book.reserved() + book.host_bytes()),
+            _ => budget.reserved().saturating_sub(keep),
+        };
         match self {
-            Goal::Device { keep } => parts.memory.budget().reserved().saturating_sub(keep),
-            Goal::Pool { pool, keep } => pool.budget().reserved().saturating_sub(keep),
-            Goal::Heap(heap) => parts.pools.heaps().lock(heap).extents().bytes(),
+            Goal::Device { keep } => above(parts.memory.budget(), keep),
+            Goal::Pool { pool, keep } => above(pool.budget(), keep),
+            Goal::Heap(heap) => {
+                let heap = parts.pools.heaps().lock(heap);
+                heap.extents().bytes() + heap.leftovers().bytes()
+            }
             Goal::Cache { heap, .. } => cache_excess(&parts.pools.heaps().open(heap)),
         }
     }
@@ -285,9 +318,15 @@ impl Outstanding {
     }
 }
 
+pub fn has_anything_to_give(parts: &Parts) -> bool {
+    let is_worth_a_look = |heap: &Slot| !has_nothing_to_give(heap) || !heap.captures().is_empty();
+    parts.pools.heaps().each().any(|heap| is_worth_a_look(&heap))
+        || parts.memory.host_pages().has_idle()
+}
+
 /// Whether waiting for the heap's stream could bring the driver nothing.
 fn has_nothing_to_give(heap: &Slot) -> bool {
     heap.pending().is_empty()
-        && !heap.has_old_mappings()
+        && heap.leftovers().is_empty()
         && Idle::find_all(heap, Looker::Driver).next().is_none()
 }

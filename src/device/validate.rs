@@ -3,6 +3,7 @@
 use super::parts::Parts;
 use crate::heap::{self, Order};
 use crate::stats::Gauge;
+use crate::units::SizeClass;
 
 fn check(holds: bool, rule: &'static str) -> Result<(), &'static str> {
     if holds { Ok(()) } else { Err(rule) }
@@ -11,7 +12,7 @@ fn check(holds: bool, rule: &'static str) -> Result<(), &'static str> {
 /// Names the rule that is broken, if one is. No other call may be in progress.
 pub fn validate(parts: &Parts) -> Result<(), &'static str> {
     let heaps = parts.pools.heaps();
-    let (mut held, mut mapped, mut live, mut in_use) = (0, 0, 0, 0);
+    let (mut held, mut mapped, mut on_host, mut live, mut in_use) = (0, 0, 0, 0, 0);
     for heap in heaps.each() {
         heap::validate(&heap)?;
         check(!heap.has_visitors(), "no visit outlasts its call")?;
@@ -22,10 +23,20 @@ pub fn validate(parts: &Parts) -> Result<(), &'static str> {
                 owners == [Some(parts.owner(heap.index())); 2],
                 "the directory knows every extent",
             )?;
-            held += if extent.is_asleep() { 0 } else { extent.span.len };
+            held += if extent.backing.is_on_device() { extent.span.len } else { 0 };
+            on_host += extent.backing.on_host().map_or(0, |_| extent.span.len);
         }
+        on_host += heap.leftovers().host_page_bytes();
+        let holes = SizeClass::BOTH.into_iter().flat_map(|class| heap.ranges().holes(class, 1));
+        let mut holes = holes.map(|hole| heap.ranges()[hole].span());
+        check(
+            heap.order() == Order::Graph
+                || heap.may_have_holes_on_host()
+                || !holes.any(|hole| heap.extents().has_overflow_under(hole)),
+            "no hole that requests can reach is on the host",
+        )?;
         if heap.strategy().has_pages() {
-            mapped += heap.extents().bytes() + heap.old_mapping_bytes();
+            mapped += heap.extents().bytes() + heap.leftovers().bytes();
         }
         live += heap.counts().live_bytes();
         in_use += usize::from(heap.order() != Order::Vacant);
@@ -50,5 +61,5 @@ pub fn validate(parts: &Parts) -> Result<(), &'static str> {
         |totals| totals.current(Gauge::AllocatedBytes),
     );
     check(counted == live, "the ledgers count the blocks")?;
-    parts.memory.validate(held, mapped)
+    parts.memory.validate(held, mapped, on_host)
 }

@@ -6,10 +6,9 @@ use super::TagNames;
 use super::blame::show_holder;
 use crate::device::{Census, Device, Holder, Request};
 use crate::driver::MemoryInfo;
+use crate::policy::tuning::UNUSABLE_TAIL;
 use crate::units::{DeviceId, GIB, GRANULE, Kind, Size};
 
-/// A driver may refuse the last pages that it calls free.
-const UNUSABLE_TAIL: u64 = 2 * GRANULE;
 /// Up to this much outside vralloc is taken to be the process's own context and kernels.
 const CONTEXT_BYTES: u64 = GIB;
 

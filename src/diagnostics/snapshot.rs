@@ -5,6 +5,7 @@
 use super::TagNames;
 use super::snapshot_format::{self as format, Hex, State};
 use crate::device::{Device, HeapMap, Holder, RangeInfo, RangeState};
+use crate::stats::HostFigure;
 use crate::units::{Span, StreamHandle};
 
 /// The JSON text for those of `devices` that are in use. `message` says what caused it.
@@ -19,11 +20,15 @@ pub fn snapshot<'a>(
 }
 
 fn device(device: &Device, names: TagNames<'_>) -> format::Device {
-    let map = device.map();
+    let (map, stats) = (device.map(), device.stats());
+    let unless_zero = |figure| Some(stats[figure]).filter(|&bytes| bytes > 0);
     format::Device {
         device: device.id.to_string(),
         reserved_bytes: map.reserved,
         limit_bytes: (map.limit != u64::MAX).then_some(map.limit),
+        overflow_bytes: unless_zero(HostFigure::OverflowBytes),
+        peak_overflow_bytes: unless_zero(HostFigure::PeakOverflowBytes),
+        asleep_bytes: unless_zero(HostFigure::AsleepBytes),
         holders: Some(map.holders.into_iter().map(|each| holder(each, names)).collect()),
         heaps: map.heaps.into_iter().map(|each| heap(each, names)).collect(),
     }
@@ -49,8 +54,12 @@ fn heap(heap: HeapMap, names: TagNames<'_>) -> format::Heap {
     }
 }
 
-fn page(span: Span) -> format::Page {
-    format::Page { address: Hex(span.start.0), size: span.len }
+fn page((span, is_overflow): (Span, bool)) -> format::Page {
+    format::Page {
+        address: Hex(span.start.0),
+        size: span.len,
+        overflow: is_overflow.then_some(true),
+    }
 }
 
 fn block(range: RangeInfo, names: TagNames<'_>) -> format::Block {

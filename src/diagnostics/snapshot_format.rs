@@ -36,6 +36,12 @@ pub struct Device {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub limit_bytes: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    pub overflow_bytes: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub peak_overflow_bytes: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub asleep_bytes: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub holders: Option<Vec<Holder>>,
     pub heaps: Vec<Heap>,
 }
@@ -65,6 +71,8 @@ pub struct Heap {
 pub struct Page {
     pub address: Hex,
     pub size: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub overflow: Option<bool>,
 }
 
 #[derive(Deserialize, Serialize)]

@@ -3,6 +3,7 @@
 pub mod cuda;
 pub mod hip;
 pub mod host;
+pub(crate) mod host_memory;
 pub mod loader;
 pub(crate) mod sanitizer;
 pub mod sim;
@@ -71,6 +72,16 @@ pub struct Properties {
     pub has_virtual_memory: bool,
     /// Virtual memory is sound enough to use unasked.
     pub prefers_pages: bool,
+    /// The same in every process that uses this device. Zero if the driver does not say.
+    pub uuid: u128,
+}
+
+/// One copy between memory that the entered context can use.
+#[derive(Clone, Copy, Debug)]
+pub struct Transfer {
+    pub from: Address,
+    pub to: Address,
+    pub len: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -176,6 +187,25 @@ pub trait Driver: Send + Sync {
     /// Removes exactly one mapping, which no queued work uses.
     fn unmap(&self, span: Span) -> Result<()>;
 
+    /// Creates a page of locked host memory near `device`, which is then used like any other.
+    fn create_host_page(&self, _device: u32, _bytes: u64) -> Result<PageHandle> {
+        no_host_pages()
+    }
+    /// Lets the CPU use `span`: whole mappings of host pages that were made for `device`.
+    fn grant_cpu_access(&self, _span: Span, _device: u32) -> Result<()> {
+        no_host_pages()
+    }
+    /// How much more host memory may be locked, beside the `held` bytes of host pages. Needs no
+    /// `enter`.
+    fn host_room(&self, held: u64) -> u64 {
+        host_memory::room(held)
+    }
+    /// Copies between memory that no queued work uses, blocking the host until all is done. Unless
+    /// it fails first, it runs `meanwhile` while the copies are under way.
+    fn copy_all(&self, _transfers: &[Transfer], _meanwhile: &mut dyn FnMut()) -> Result<()> {
+        no_host_pages()
+    }
+
     /// Copies memory that no queued work writes, blocking the host until it is done.
     fn read(&self, from: Address, into: &mut [u8]) -> Result<()>;
     /// Copies to memory that no queued work uses, blocking the host until it is done.
@@ -199,6 +229,10 @@ pub trait Driver: Send + Sync {
     fn close_allocation(&self, _base: Address) -> Result<()> {
         not_shareable()
     }
+}
+
+fn no_host_pages<T>() -> Result<T> {
+    Err(Error::unsupported("vralloc has host pages only for NVIDIA GPUs"))
 }
 
 fn not_shareable<T>() -> Result<T> {

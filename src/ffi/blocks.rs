@@ -12,6 +12,8 @@ use crate::error::{Result, unless_exiting};
 
 /// Ignore the routes of the thread and the stream.
 pub const VRALLOC_REQUEST_UNROUTED: u32 = 1;
+/// Fail rather than overflow to the host.
+pub const VRALLOC_REQUEST_NO_OVERFLOW: u32 = 2;
 
 #[repr(C)]
 pub struct vralloc_block {
@@ -93,12 +95,14 @@ pub unsafe extern "C" fn vralloc_allocate_with(
 
 impl vralloc_request {
     fn placement(&self) -> Result<Placement> {
-        check_flags(self.flags, VRALLOC_REQUEST_UNROUTED)?;
+        check_flags(self.flags, VRALLOC_REQUEST_UNROUTED | VRALLOC_REQUEST_NO_OVERFLOW)?;
         let unrouted = (self.flags & VRALLOC_REQUEST_UNROUTED != 0).then_some(PoolChoice::DEFAULT);
-        Placement::new(
+        let placement = Placement::new(
             pool_id(self.pool).map(PoolChoice::exactly).or(unrouted),
             self.alignment as u64,
-        )
+        )?;
+        let may_overflow = self.flags & VRALLOC_REQUEST_NO_OVERFLOW == 0;
+        Ok(if may_overflow { placement } else { placement.without_overflow() })
     }
 }
 

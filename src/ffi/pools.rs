@@ -47,7 +47,8 @@ fn on_pool<T>(
 }
 
 /// Makes a pool with one reference. It has the process's options, less the limit, with `options`
-/// (which may be NULL) applied. Its memory also counts towards the device's limit.
+/// (which may be NULL) applied. Its memory also counts towards the device's limit. It shares the
+/// device's cap on overflow unless `options` gives it one.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vralloc_pool_create(
     device: vralloc_device,
@@ -177,7 +178,9 @@ pub unsafe extern "C" fn vralloc_pool_restore(
 }
 
 /// Waits for the device, then gives the pool's memory back while its blocks keep their addresses.
-/// Until it wakes they may be freed but not used. The pool's strategy must be pages.
+/// Nothing may use them during the call. Afterwards they may be freed, and kernels and copies can
+/// still use them, slowly, if host pages could be had and the contents were not discarded. The
+/// pool's strategy must be pages.
 #[unsafe(no_mangle)]
 pub extern "C" fn vralloc_pool_sleep(pool: vralloc_pool, flags: u32) -> vralloc_status {
     call(|allocator| {
@@ -186,9 +189,20 @@ pub extern "C" fn vralloc_pool_sleep(pool: vralloc_pool, flags: u32) -> vralloc_
     })
 }
 
-/// Puts memory, and parked contents, back under the pool's blocks. If memory runs out nothing is
-/// lost, and it can be called again.
+/// Brings the pool's sleeping and overflowed blocks back to the device, at the same addresses. If
+/// any is on host pages it first waits for the device. Nothing may use them during the call. If
+/// memory runs out nothing is lost, and it can be called again.
 #[unsafe(no_mangle)]
 pub extern "C" fn vralloc_pool_wake(pool: vralloc_pool) -> vralloc_status {
-    call(|allocator| on_pool(allocator, pool, Device::wake))
+    call(|allocator| allocator.wake(PoolId(pool)))
+}
+
+/// Makes `pool` sleep and wake whenever `leader`, a pool of the same device, is told to; with 0, no
+/// longer. It then always keeps its contents, and stays awake if it cannot sleep.
+#[unsafe(no_mangle)]
+pub extern "C" fn vralloc_pool_sleep_with(
+    pool: vralloc_pool,
+    leader: vralloc_pool,
+) -> vralloc_status {
+    call(|allocator| on_pool(allocator, pool, |device, id| device.sleep_with(id, pool_id(leader))))
 }

@@ -7,7 +7,7 @@ use super::arguments::{Output, check_flags, read_sized, text, write_sized};
 use super::device::vralloc_device;
 use super::status::{call, guarded, vralloc_status};
 use crate::error::Error;
-use crate::stats::{Counter, Gauge, Share, Stat, Stats};
+use crate::stats::{Counter, Gauge, HostFigure, Share, Stat, Stats};
 
 /// Peaks restart from the current values.
 pub const VRALLOC_RESET_PEAKS: u32 = 1;
@@ -53,7 +53,7 @@ pub struct vralloc_stats {
     pub requested_bytes: vralloc_stat,
     /// Their usable bytes.
     pub allocated_bytes: vralloc_stat,
-    /// Memory held from the driver.
+    /// The device's memory that is held from the driver.
     pub reserved_bytes: vralloc_stat,
     /// Live blocks, and freed ones that another stream or a graph may still use.
     pub active: vralloc_stat,
@@ -85,6 +85,16 @@ pub struct vralloc_stats {
     pub host_waits: u64,
     /// UINT64_MAX for none.
     pub limit_bytes: u64,
+    /// Host pages under blocks that did not fit on the device. They count as allocated, but not as
+    /// reserved.
+    pub overflow_bytes: u64,
+    pub peak_overflow_bytes: u64,
+    /// What sleeping pools need in order to wake. Their blocks still count as allocated.
+    pub asleep_bytes: u64,
+    /// All the host pages that are held for overflow and sleep, idle ones included.
+    pub host_bytes: u64,
+    /// The pool is asleep, or for a device its default pool.
+    pub asleep: bool,
 }
 
 /// The nine quantities of either struct, each with its gauge.
@@ -137,6 +147,16 @@ impl vralloc_stats {
         for (counter, own) in counters {
             std::mem::swap(own, &mut stats[counter]);
         }
+        let host_figures = [
+            (HostFigure::OverflowBytes, &mut self.overflow_bytes),
+            (HostFigure::PeakOverflowBytes, &mut self.peak_overflow_bytes),
+            (HostFigure::AsleepBytes, &mut self.asleep_bytes),
+            (HostFigure::HostBytes, &mut self.host_bytes),
+        ];
+        for (figure, own) in host_figures {
+            std::mem::swap(own, &mut stats[figure]);
+        }
+        std::mem::swap(&mut self.asleep, &mut stats.is_asleep);
         std::mem::swap(&mut self.initialized, &mut stats.initialized);
         std::mem::swap(&mut self.strategy_fallback, &mut stats.strategy_fallback);
         std::mem::swap(&mut self.limit_bytes, &mut stats.limit_bytes);

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::memory::{Backing, Extent};
+use crate::memory::Extent;
 use crate::units::{Address, SizeClass, Span};
 
 #[derive(Debug, Default)]
@@ -10,6 +10,9 @@ pub struct Extents {
     by_start: BTreeMap<Address, Extent>,
     /// The total length, by size class.
     bytes: [u64; 2],
+    /// The parts of that which are not on the device.
+    overflow_bytes: u64,
+    asleep_bytes: u64,
     /// Ranges whose extents stay where they are.
     anchors: Vec<Span>,
 }
@@ -27,8 +30,23 @@ impl Extents {
         self.bytes[class as usize]
     }
 
+    pub fn overflow_bytes(&self) -> u64 {
+        self.overflow_bytes
+    }
+
+    pub fn asleep_bytes(&self) -> u64 {
+        self.asleep_bytes
+    }
+
+    /// The totals that `extent` counts in.
+    fn totals_of(&mut self, extent: &Extent) -> impl Iterator<Item = &mut u64> {
+        let overflow = extent.is_overflow().then_some(&mut self.overflow_bytes);
+        let asleep = extent.is_asleep().then_some(&mut self.asleep_bytes);
+        [&mut self.bytes[extent.class as usize]].into_iter().chain(overflow).chain(asleep)
+    }
+
     pub fn insert(&mut self, extent: Extent) {
-        self.bytes[extent.class as usize] += extent.span.len;
+        self.totals_of(&extent).for_each(|total| *total += extent.span.len);
         self.by_start.insert(extent.span.start, extent);
     }
 
@@ -72,11 +90,19 @@ impl Extents {
     }
 
     /// The first stretch of whole extents in `span` that are all `is_wanted`.
-    pub fn first_stretch(&self, span: Span, is_wanted: impl Fn(Span) -> bool) -> Option<Span> {
-        let spans = self.within(span).map(|extent| extent.span);
-        let stretch =
-            spans.skip_while(|&span| !is_wanted(span)).take_while(|&span| is_wanted(span));
+    pub fn first_stretch(&self, span: Span, is_wanted: impl Fn(&Extent) -> bool) -> Option<Span> {
+        let from_first = self.within(span).skip_while(|extent| !is_wanted(extent));
+        let stretch = from_first.take_while(|extent| is_wanted(extent)).map(|extent| extent.span);
         stretch.reduce(|first, last| Span::between(first.start, last.end()))
+    }
+
+    /// Whether the extents of `span` may leave the heap as idle memory. Overflow pages never do.
+    pub fn can_give(&self, span: Span) -> bool {
+        !self.is_anchored(span) && !self.has_overflow_under(span)
+    }
+
+    pub fn has_overflow_under(&self, span: Span) -> bool {
+        self.overflow_bytes > 0 && self.under(span).any(Extent::is_overflow)
     }
 
     pub fn is_asleep_under(&self, span: Span) -> bool {
@@ -110,14 +136,8 @@ impl Extents {
         let removed: Vec<Extent> =
             starts.iter().filter_map(|start| self.by_start.remove(start)).collect();
         for extent in &removed {
-            self.bytes[extent.class as usize] -= extent.span.len;
+            self.totals_of(extent).for_each(|total| *total -= extent.span.len);
         }
         removed
-    }
-
-    /// Gives the extent at `start` another backing, and returns the old one.
-    pub fn swap_backing(&mut self, start: Address, backing: Backing) -> Backing {
-        let extent = self.by_start.get_mut(&start).expect("the caller listed this extent");
-        std::mem::replace(&mut extent.backing, backing)
     }
 }

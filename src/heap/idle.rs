@@ -66,13 +66,13 @@ impl Idle {
                 return None;
             }
             let whole = extents.whole_part(node.span())?;
-            let mut span = match extents.is_anchored(whole) {
-                true => extents.first_stretch(whole, |span| !extents.is_anchored(span))?,
-                false => whole,
+            let mut span = match extents.can_give(whole) {
+                true => whole,
+                false => extents.first_stretch(whole, |extent| extents.can_give(extent.span))?,
             };
             if looks_inside(heap, node.stamp, looker) {
                 span = extents
-                    .first_stretch(span, |span| heap.has_finished_with(span))
+                    .first_stretch(span, |extent| heap.has_finished_with(extent.span))
                     .unwrap_or(span);
             }
             Some(Idle {
@@ -126,7 +126,7 @@ impl Idle {
             && node.start <= span.start
             && span.end() <= node.span().end()
             && heap.extents().whole_part(span) == Some(span)
-            && !heap.extents().is_anchored(span);
+            && heap.extents().can_give(span);
         let readiness = readiness(heap, span, node.stamp, entry, self.looker);
         let is_waited_for = self.readiness > Readiness::InOrder
             && (node.stamp <= self.stamp || self.looker == Looker::OwnStream);

@@ -8,6 +8,7 @@ mod counts;
 mod extents;
 mod free_log;
 mod idle;
+mod leftovers;
 mod notes;
 mod ordering;
 mod pending;
@@ -16,6 +17,7 @@ mod validate;
 
 pub use counts::Counts;
 pub use idle::{Idle, Looker, Taken};
+pub use notes::Notes;
 pub use ordering::{FreeOrder, Order, StreamCheck};
 pub use state::{Heap, Placed};
 pub use validate::validate;

@@ -17,6 +17,8 @@ pub struct Notes {
     pub export: Option<u128>,
     /// Its guard zone has been filled, and can be checked.
     pub is_guarded: bool,
+    /// It was placed on host pages, which a wake may be swapping.
+    pub has_overflowed: bool,
 }
 
 impl Notes {

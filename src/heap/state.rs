@@ -7,10 +7,11 @@ use std::sync::Arc;
 use super::counts::Counts;
 use super::extents::Extents;
 use super::free_log::FreeLog;
+use super::leftovers::Leftovers;
 use super::notes::{Guests, Notes};
 use super::ordering::Order;
 use super::pending::{Pending, PendingList};
-use crate::memory::{Backing, Extent};
+use crate::memory::Extent;
 use crate::order::{Capture, Hold, PlannedFence, Stream, ThreadId, Timeline};
 use crate::policy::tuning::PROTECTED_SEGMENT;
 use crate::policy::{BlockSpec, FenceSchedule, Need, Reuse, Strategy, is_worth_a_fence};
@@ -36,8 +37,7 @@ pub struct Heap {
     free_log: FreeLog,
     extents: Extents,
     pending: PendingList,
-    /// Where moved pages were, to unmap once the stream has passed the stamp.
-    old_mappings: Vec<(Span, Stamp)>,
+    leftovers: Leftovers,
     guests: Guests,
     /// For the marked blocks.
     notes: HashMap<NodeId, Notes>,
@@ -66,7 +66,7 @@ impl Heap {
             free_log: FreeLog::default(),
             extents: Extents::default(),
             pending: PendingList::default(),
-            old_mappings: Vec::new(),
+            leftovers: Leftovers::default(),
             guests: Guests::default(),
             notes: HashMap::new(),
             captures: Vec::new(),
@@ -126,16 +126,12 @@ impl Heap {
         self.guests.stream(self.ranges[block].label.stream).unwrap_or(&self.stream)
     }
 
-    pub fn old_mapping_bytes(&self) -> u64 {
-        self.old_mappings.iter().map(|(span, _)| span.len).sum()
-    }
-
-    pub fn has_old_mappings(&self) -> bool {
-        !self.old_mappings.is_empty()
+    pub fn leftovers(&self) -> &Leftovers {
+        &self.leftovers
     }
 
     pub fn is_empty(&self) -> bool {
-        self.extents.is_empty() && !self.has_old_mappings()
+        self.extents.is_empty() && self.leftovers.is_empty()
     }
 
     /// Whether the stream has passed every free in `span`, though perhaps not the rest of its hole.
@@ -349,24 +345,49 @@ impl Heap {
     /// Makes an ended block a hole, or pending if it has `holds`. Returns whether the pending
     /// ranges are due to be polled.
     pub fn release_ended(&mut self, node: NodeId, holds: Vec<Hold>) -> bool {
-        let (class, len) = (self.ranges[node].class, self.ranges[node].len);
+        let (class, span) = (self.ranges[node].class, self.ranges[node].span());
         if !holds.is_empty() {
-            return self.pending.push(node, len, holds);
+            return self.pending.push(node, span.len, holds);
         }
-        self.counts.deactivate(class, len);
+        self.counts.deactivate(class, span.len);
         self.ranges.release(node, Stamp::default());
+        self.shed_overflow(span);
         false
     }
 
     /// Makes holes of the pending ranges that, as of the last poll, nothing holds any more.
     pub fn collect_pending(&mut self) {
-        let Heap { pending, ranges, counts, .. } = self;
+        let Heap { pending, ranges, counts, extents, .. } = self;
+        let mut overflowed = Vec::new();
         pending.collect(|entry| {
             if entry.is_active {
                 counts.deactivate(ranges[entry.node].class, entry.len);
             }
+            let span = ranges[entry.node].span();
+            overflowed.extend(extents.has_overflow_under(span).then_some(span));
             ranges.release(entry.node, Stamp::default());
         });
+        overflowed.into_iter().for_each(|span| self.shed_overflow(span));
+    }
+
+    /// Moves the overflow pages under `span` that lie in holes to the leftovers. This follows each
+    /// free at once, so that no later block lands on them. Graphs keep theirs.
+    pub fn shed_overflow(&mut self, span: Span) {
+        if self.extents.overflow_bytes() == 0 || self.order == Order::Graph {
+            return;
+        }
+        let pages = self.extents.under(span).filter(|extent| extent.is_overflow());
+        let pages = pages.filter(|extent| !self.extents.is_anchored(extent.span));
+        for (page, class) in pages.map(|page| (page.span, page.class)).collect::<Vec<_>>() {
+            let covers = |hole: Span| hole.start <= page.start && page.end() <= hole.end();
+            let hole =
+                self.ranges.holes(class, page.len).find(|&id| covers(self.ranges[id].span()));
+            if let Some(hole) = hole {
+                let stamp = self.ranges[hole].stamp;
+                let extents = self.cut_out(hole, None, page);
+                self.leftovers.add_host_pages(extents, stamp);
+            }
+        }
     }
 
     fn remove_pending(&mut self, serial: u64, node: NodeId) -> Option<Pending> {
@@ -464,19 +485,14 @@ impl Heap {
         self.ranges.release(hole, Stamp::default());
     }
 
-    pub fn add_old_mapping(&mut self, span: Span, stamp: Stamp) {
-        self.old_mappings.push((span, stamp));
+    pub fn leftovers_mut(&mut self) -> (&mut Leftovers, &Timeline) {
+        (&mut self.leftovers, &self.timeline)
     }
 
-    /// The old mappings that the stream had passed at the last poll.
-    pub fn take_passed_mappings(&mut self) -> Vec<Span> {
-        let passed =
-            self.old_mappings.extract_if(.., |(_, stamp)| self.timeline.has_passed(*stamp));
-        passed.map(|(span, _)| span).collect()
-    }
-
-    pub fn swap_backing(&mut self, start: Address, backing: Backing) -> Backing {
-        self.extents.swap_backing(start, backing)
+    /// Puts `extents` in place of those of `span`, whose addresses they cover exactly.
+    pub fn replace_extents(&mut self, span: Span, extents: impl IntoIterator<Item = Extent>) {
+        self.extents.remove_within(span);
+        extents.into_iter().for_each(|extent| self.extents.insert(extent));
     }
 
     pub fn add_anchor(&mut self, span: Span) {

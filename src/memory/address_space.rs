@@ -87,6 +87,17 @@ impl AddressSpace {
         }
     }
 
+    /// Claims the lowest addresses that will do, for a mapping that never grows.
+    pub fn claim_lowest(&mut self, driver: &dyn Driver, len: u64) -> Result<Span> {
+        loop {
+            if let Some((&start, _)) = self.gaps.iter().find(|&(_, &gap)| gap >= len) {
+                self.claim(Span { start, len });
+                return Ok(Span { start, len });
+            }
+            self.enlarge(driver, len)?;
+        }
+    }
+
     /// Marks `span`, which lies in a gap, as used.
     pub fn claim(&mut self, span: Span) {
         let (&start, &len) = self.gaps.range(..=span.start).next_back().expect("a gap holds it");

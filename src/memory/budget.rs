@@ -1,4 +1,4 @@
-//! A limit on reserved bytes, and the statistics of what has been reserved under it.
+//! The caps on device memory and on overflow, and the statistics of what is held under them.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -16,6 +16,10 @@ struct Spent {
     book: Book,
     /// Bytes that threads are getting from the driver right now.
     promised: u64,
+    /// A pool that has none follows its device's.
+    overflow_cap: Option<u64>,
+    /// The host pages that were made for overflow, idle ones included.
+    overflow_held: u64,
 }
 
 impl Budget {
@@ -41,6 +45,24 @@ impl Budget {
 
     fn room_after(&self, spent: &Spent) -> u64 {
         self.limit().saturating_sub(spent.book.reserved() + spent.promised)
+    }
+
+    pub fn set_overflow_cap(&self, bytes: u64) {
+        self.spent.lock().overflow_cap = Some(bytes);
+    }
+
+    /// The cap, if it has one, and the bytes that count towards it.
+    pub(super) fn overflow(&self) -> Option<(u64, u64)> {
+        let spent = self.spent.lock();
+        spent.overflow_cap.map(|cap| (cap, spent.overflow_held))
+    }
+
+    pub(super) fn shift_host_bytes(&self, change: i64, is_overflow: bool) {
+        let mut spent = self.spent.lock();
+        spent.book.shift_host_bytes(change);
+        if is_overflow {
+            spent.overflow_held = spent.overflow_held.saturating_add_signed(change);
+        }
     }
 
     pub fn in_book<T>(&self, act: impl FnOnce(&mut Book) -> T) -> T {

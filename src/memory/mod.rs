@@ -8,6 +8,7 @@ mod address_space;
 mod budget;
 mod directory;
 mod extent;
+mod host_pages;
 mod mapping;
 mod returns;
 
@@ -16,7 +17,8 @@ use std::sync::Arc;
 use address_space::AddressSpace;
 pub use budget::Budget;
 pub use directory::{Directory, Owner};
-pub use extent::{Backing, Extent};
+pub use extent::{Backing, Extent, Parked};
+pub use host_pages::{HostPage, HostPages, OnHost, Purpose};
 use mapping::create_pages;
 pub use mapping::{Page, map_side_by_side, release_pages};
 use returns::ReturnQueue;
@@ -38,7 +40,8 @@ pub struct Memory {
     driver: Arc<dyn Driver>,
     any_context: ContextSource,
     directory: Arc<Directory>,
-    budget: Budget,
+    budget: Arc<Budget>,
+    host_pages: HostPages,
     addresses: Mutex<AddressSpace>,
     /// The contexts of other devices that may use this one's memory.
     peers: Mutex<Vec<Arc<Context>>>,
@@ -54,6 +57,22 @@ pub struct Site<'a> {
     span: Span,
     /// Which side of an existing run it lies on. Pages go against that run.
     side: Side,
+}
+
+/// The pages to map for one block, in address order. The host's come last, since libraries tell
+/// device memory from host memory by a block's first address.
+#[derive(Clone, Copy, Default)]
+pub struct Lineup<'a> {
+    pub moved: &'a [Page],
+    pub new_sizes: &'a [u64],
+    pub on_host: &'a [HostPage],
+}
+
+impl Lineup<'_> {
+    fn len(&self) -> u64 {
+        let known = self.moved.iter().copied().chain(self.on_host.iter().map(HostPage::page));
+        known.map(|page| page.len).chain(self.new_sizes.iter().copied()).sum()
+    }
 }
 
 impl Drop for Site<'_> {
@@ -72,12 +91,14 @@ impl Memory {
         directory: Arc<Directory>,
         any_context: ContextSource,
     ) -> Memory {
+        let budget = Arc::new(Budget::new(u64::MAX));
         Memory {
             device,
+            host_pages: HostPages::new(device.index, total_bytes, driver.clone(), budget.clone()),
             driver,
             any_context,
             directory,
-            budget: Budget::new(u64::MAX),
+            budget,
             addresses: Mutex::new(AddressSpace::new(total_bytes)),
             peers: Mutex::default(),
             returns: ReturnQueue::default(),
@@ -93,6 +114,10 @@ impl Memory {
         &self.budget
     }
 
+    pub fn host_pages(&self) -> &HostPages {
+        &self.host_pages
+    }
+
     /// What the limits of the device and of `pool` leave.
     pub fn room(&self, pool: &Budget) -> u64 {
         self.budget.room().min(pool.room())
@@ -105,7 +130,7 @@ impl Memory {
     }
 
     fn in_books(&self, pool: &Budget, write: impl Fn(&mut Book)) {
-        [&self.budget, pool].into_iter().for_each(|budget| budget.in_book(&write));
+        [&*self.budget, pool].into_iter().for_each(|budget| budget.in_book(&write));
     }
 
     /// Runs `obtain`, which gets extents of these `sizes` from the driver, if the limits allow.
@@ -144,7 +169,21 @@ impl Memory {
 
     /// Gives back all addresses. Nothing is mapped.
     pub fn close(&self) -> Result<()> {
-        (self.any_context)()?.enter().and_then(|_entry| self.addresses.lock().close(&*self.driver))
+        let context = (self.any_context)()?;
+        let _entry = context.enter()?;
+        self.host_pages.close()?;
+        self.addresses.lock().close(&*self.driver)
+    }
+
+    /// Gives back the idle host pages of `pool`, or of all pools.
+    pub fn release_idle_host_pages(&self, pool: Option<&Arc<Budget>>) -> Result<()> {
+        match self.host_pages.idle_context(pool) {
+            Some(context) => {
+                let context = self.context_like(&context)?;
+                context.enter().and_then(|_entry| self.host_pages.release_idle(pool))
+            }
+            None => Ok(()),
+        }
     }
 
     /// How many unused addresses lie on that side of each address.
@@ -170,57 +209,67 @@ impl Memory {
         Ok(Site { memory: self, span, side: Side::Above })
     }
 
-    /// Maps the `moved` pages and new ones of `new_sizes` side by side, at `site` or else anywhere.
-    /// A context is entered. The moved pages' old mappings stay.
+    /// Maps `pages` side by side, at `site` or else anywhere. A context is entered. The old mappings
+    /// of moved pages stay.
     pub fn map_pages(
         &self,
         pool: &Budget,
         site: Option<Site<'_>>,
         class: SizeClass,
-        moved: &[Page],
-        new_sizes: &[u64],
+        pages: Lineup<'_>,
     ) -> Result<Vec<Extent>> {
-        let len = moved.iter().map(|page| page.len).chain(new_sizes.iter().copied()).sum();
+        let len = pages.len();
         let mut site = site.map_or_else(|| self.claim_anywhere(len, class), Ok)?;
         let unused = site.span.len.checked_sub(len).expect("a site has room for whole pages");
         let (start, rest) = match site.side {
             Side::Above => (site.span.start, site.span.start + len),
             Side::Below => (site.span.start + unused, site.span.start),
         };
-        let pages = self.create_and_map(pool, start, class, moved, new_sizes)?;
+        let mapped = self.create_and_map(pool, start, class, pages, || Ok(()))?;
         site.span = Span { start: rest, len: unused };
-        let extents = pages.iter().enumerate().scan(start, |start, (index, page)| {
-            let span = Span { start: std::mem::replace(start, *start + page.len), len: page.len };
-            Some(Extent {
-                span,
-                class,
-                backing: Backing::Page(page.handle),
-                has_moved: index < moved.len(),
-            })
-        });
-        Ok(extents.collect())
+        Ok(mapped)
     }
 
-    /// Maps a new page at the addresses that a sleeping one has kept. A context is entered.
-    pub fn map_page_at(&self, pool: &Budget, span: Span, class: SizeClass) -> Result<Backing> {
-        let pages = self.create_and_map(pool, span.start, class, &[], &[span.len])?;
-        Ok(Backing::Page(pages[0].handle))
+    /// Maps new device pages of `sizes` in place of `old`, which is asleep or overflowed. A context
+    /// is entered. If it fails, the host pages of `old` are mapped there again.
+    pub fn map_pages_over(
+        &self,
+        pool: &Budget,
+        old: &mut Extent,
+        sizes: &[u64],
+    ) -> Result<Vec<Extent>> {
+        let (span, mut on_host) = (old.span, old.backing.on_host_mut());
+        let pages = Lineup { new_sizes: sizes, ..Lineup::default() };
+        let make_way =
+            || on_host.as_mut().map_or(Ok(()), |old| old.unmap(&*self.driver, span.start));
+        let mapped = self.create_and_map(pool, span.start, old.class, pages, make_way);
+        mapped.inspect_err(|_| on_host.into_iter().for_each(|old| self.map_host_pages(span, old)))
     }
 
+    /// Maps `pages` at `span`, as far as the driver allows. Their contents are safe either way.
+    pub fn map_host_pages(&self, span: Span, pages: &mut OnHost) {
+        if pages.map(&*self.driver, span.start, &self.accessors()) {
+            self.host_pages.open_to_cpu(span);
+        }
+    }
+
+    /// `make_way` runs once the new pages exist, so that a lack of memory changes nothing.
     fn create_and_map(
         &self,
         pool: &Budget,
         start: Address,
         class: SizeClass,
-        moved: &[Page],
-        new_sizes: &[u64],
-    ) -> Result<Vec<Page>> {
+        Lineup { moved, new_sizes, on_host }: Lineup<'_>,
+        make_way: impl FnOnce() -> Result<()>,
+    ) -> Result<Vec<Extent>> {
         let driver = &*self.driver;
         let pages = self.within_limits(pool, class, new_sizes, || {
             let fresh = create_pages(driver, self.device.index, new_sizes)?;
-            let pages = [moved, &fresh].concat();
+            let mut pages = [moved, &fresh].concat();
+            pages.extend(on_host.iter().map(HostPage::page));
             let _moving = (!moved.is_empty()).then(|| self.remapping.read());
-            map_side_by_side(driver, start, &pages, &self.accessors())
+            make_way()
+                .and_then(|()| map_side_by_side(driver, start, &pages, &self.accessors()))
                 .inspect_err(|_| release_pages(driver, &fresh))?;
             Ok(pages)
         })?;
@@ -228,11 +277,40 @@ impl Memory {
             book.count(Counter::PageMaps, pages.len() as u64);
             book.count(Counter::PageMoves, moved.len() as u64);
         });
-        Ok(pages)
+        let (first_on_host, mut end) = (pages.len() - on_host.len(), start);
+        let extents = pages.iter().enumerate().map(|(index, page)| {
+            let span = Span { start: end, len: page.len };
+            end = span.end();
+            let backing = match index.checked_sub(first_on_host) {
+                Some(index) => Backing::Overflow(OnHost::mapped(on_host[index])),
+                None => Backing::Page(page.handle),
+            };
+            Extent { span, class, backing, has_moved: index < moved.len() }
+        });
+        let extents: Vec<Extent> = extents.collect();
+        if let Some(first) = extents.get(first_on_host) {
+            self.host_pages.open_to_cpu(Span::between(first.span.start, end));
+        }
+        Ok(extents)
     }
 
-    /// Removes a page's mapping and keeps its addresses, for sleep. A context is entered.
-    pub fn unmap_in_place(&self, pool: &Budget, span: Span) -> Result<()> {
+    /// Removes the mappings of `extents`, device pages side by side, and keeps their addresses. A
+    /// context is entered. If it fails, they are all mapped again.
+    pub fn unmap_in_place(&self, pool: &Budget, extents: &[Extent]) -> Result<()> {
+        for (done, extent) in extents.iter().enumerate() {
+            if let Err(error) = self.unmap(pool, extent.span) {
+                let pages: Vec<Page> = extents[..done].iter().filter_map(Extent::page).collect();
+                if done > 0 {
+                    let start = extents[0].span.start;
+                    map_side_by_side(&*self.driver, start, &pages, &self.accessors())?;
+                }
+                return Err(error);
+            }
+        }
+        Ok(())
+    }
+
+    fn unmap(&self, pool: &Budget, span: Span) -> Result<()> {
         self.driver.unmap(span).map(|()| self.count(pool, Counter::PageUnmaps, 1))
     }
 
@@ -284,7 +362,18 @@ impl Memory {
     fn give_back(&self, one: &mut Return) -> Result<()> {
         let span = one.span;
         match one.memory {
-            Some((Backing::Asleep(_), _)) => self.addresses.lock().give_back(span),
+            Some((
+                Backing::Overflow(ref mut pages)
+                | Backing::Asleep(Parked::OnHost(ref mut pages), _),
+                _,
+            )) => {
+                let context = self.context_like(&one.context)?;
+                let _entry = context.enter()?;
+                pages.unmap(&*self.driver, span.start)?;
+                self.addresses.lock().give_back(span);
+                self.host_pages.keep_idle(&one.pool, &context, pages.pages());
+            }
+            Some((Backing::Asleep(..), _)) => self.addresses.lock().give_back(span),
             // It went with its context.
             Some((Backing::Plain, _)) if !one.context.is_alive() => sanitizer::forget(span),
             Some((Backing::Plain, _)) => {
@@ -295,7 +384,7 @@ impl Memory {
                 let _entry = context.enter()?;
                 if one.is_mapped {
                     let _no_moves = one.memory.is_none().then(|| self.remapping.write());
-                    self.unmap_in_place(&one.pool, span)?;
+                    self.unmap(&one.pool, span)?;
                     one.is_mapped = false;
                     self.addresses.lock().give_back(span);
                 }
@@ -340,7 +429,12 @@ impl Memory {
     }
 
     /// Checks the books against what all heaps hold and have mapped. No call is in progress.
-    pub fn validate(&self, held: u64, mapped: u64) -> std::result::Result<(), &'static str> {
+    pub fn validate(
+        &self,
+        held: u64,
+        mapped: u64,
+        on_host: u64,
+    ) -> std::result::Result<(), &'static str> {
         let (refused, addresses) = (self.returns.refused_bytes(), self.addresses.lock());
         if self.returns.bytes() > 0 {
             Err("no return outlasts its call")
@@ -348,6 +442,8 @@ impl Memory {
             Err("reserved bytes are the extents'")
         } else if refused.is_none() && addresses.reserved() != addresses.unused() + mapped {
             Err("an address is mapped or unused")
+        } else if refused.is_none() && !self.host_pages.adds_up(on_host) {
+            Err("a host page is in a heap or idle")
         } else {
             Ok(())
         }

@@ -26,10 +26,8 @@ pub struct Return {
 
 impl Return {
     pub(super) fn reserved_bytes(&self) -> u64 {
-        match self.memory {
-            Some((Backing::Page(_) | Backing::Plain, _)) => self.span.len,
-            Some((Backing::Asleep(_), _)) | None => 0,
-        }
+        let is_on_device = self.memory.as_ref().is_some_and(|(backing, _)| backing.is_on_device());
+        if is_on_device { self.span.len } else { 0 }
     }
 }
 

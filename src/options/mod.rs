@@ -40,16 +40,16 @@ pub enum Limit {
     #[default]
     None,
     Bytes(u64),
-    /// Of the device's memory, from 0 to 1.
+    /// From 0 to 1.
     Fraction(f64),
 }
 
 impl Limit {
-    pub fn bytes(self, device_bytes: u64) -> u64 {
+    pub fn bytes(self, whole_bytes: u64) -> u64 {
         match self {
             Limit::None => u64::MAX,
             Limit::Bytes(bytes) => bytes,
-            Limit::Fraction(fraction) => (device_bytes as f64 * fraction) as u64,
+            Limit::Fraction(fraction) => (whole_bytes as f64 * fraction) as u64,
         }
     }
 }
@@ -117,6 +117,10 @@ pub struct Values {
     pub guards: bool,
     pub poison: bool,
     pub sanitizer: bool,
+    /// `Limit::None` is off, and a fraction is of the host's memory.
+    pub overflow: Limit,
+    pub idle_release_ms: u64,
+    pub neighbours: bool,
 }
 
 impl Values {
@@ -162,10 +166,10 @@ impl Options {
         self.apply(text, origin, |_| true)
     }
 
-    /// The options of a private pool: these, less the device's limit, with `text` applied.
+    /// The options of a private pool: these, less the device's caps, with `text` applied.
     pub fn for_pool(&self, text: &str) -> Result<Options> {
         let mut base = self.clone();
-        base.values.limit = Limit::None;
+        (base.values.limit, base.values.overflow) = (Limit::None, Limit::None);
         base.apply(text, Origin::Program, |row| matches!(row.scope, Scope::Pool | Scope::Live))
     }
 

@@ -207,12 +207,37 @@ pub const TABLE: &[Row] = &[
         set: |o, text| values::choice(text, PREFERENCES).map(|v| o.prefer = v),
         show: |o| values::show_choice(o.prefer, PREFERENCES),
     },
+    Row {
+        c_name: c"overflow",
+        default: "none",
+        scope: Scope::Live,
+        help: c"The most host memory that each GPU may use for blocks that would otherwise fail: a size, or a share of the host's memory such as 25%.",
+        set: |o, text| values::cap_or_off(text).map(|v| o.overflow = v),
+        show: |o| values::show_limit(o.overflow),
+    },
+    Row {
+        c_name: c"idle_release_ms",
+        default: "0",
+        scope: Scope::Process,
+        help: c"Give a GPU's cache back once nothing has been allocated or freed there for this long; 0 never does.",
+        set: |o, text| values::milliseconds(text).map(|v| o.idle_release_ms = v),
+        show: |o| o.idle_release_ms.to_string(),
+    },
+    Row {
+        c_name: c"neighbours",
+        default: "false",
+        scope: Scope::Process,
+        help: c"Before failing or overflowing, ask this user's other processes on the GPU for their idle memory, and give it when they ask. They must set it too.",
+        set: |o, text| values::boolean(text).map(|v| o.neighbours = v),
+        show: |o| o.neighbours.to_string(),
+    },
 ];
 
-/// The index of the option called `name`, in any letter case and with `-` or spaces for `_`.
+/// The index of the option called `name`, in any letter case, with `-` or spaces for `_`, and in
+/// American spelling too.
 pub(super) fn find(name: &str) -> Result<usize> {
     let name = name.trim();
-    let wanted = name.to_ascii_lowercase().replace(['-', ' '], "_");
+    let wanted = name.to_ascii_lowercase().replace(['-', ' '], "_").replace("bors", "bours");
     TABLE.iter().position(|row| row.name() == wanted).ok_or_else(|| {
         let known: Vec<&str> = TABLE.iter().map(Row::name).collect();
         Error::invalid_argument(format!(

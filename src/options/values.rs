@@ -85,6 +85,16 @@ pub(super) fn limit(text: &str) -> Parsed<Limit> {
     }
 }
 
+/// Here `Limit::None` means that there is nothing to cap, so "unlimited" must not be read as it.
+pub(super) fn cap_or_off(text: &str) -> Parsed<Limit> {
+    match limit(text) {
+        _ if boolean(text) == Ok(false) => Ok(Limit::None),
+        Ok(Limit::Bytes(0) | Limit::Fraction(0.0)) => Ok(Limit::None),
+        Ok(cap) if !is_one_of(text, &["unlimited", "1"]) => Ok(cap),
+        _ => Err("a size such as 16GiB, a share of the host's memory such as 25%, or none".into()),
+    }
+}
+
 pub(super) fn show_limit(limit: Limit) -> String {
     match limit {
         Limit::None => "none".into(),

@@ -147,6 +147,36 @@ pub const GRAPH_NOTICE: Duration = Duration::from_millis(2);
 /// Between two polls of a long wait.
 pub const POLL_PAUSE: Duration = Duration::from_micros(50);
 
+// Host pages.
+
+/// A pool that may overflow leaves this much of the device to kernels' code and to libraries' own
+/// allocations, which cannot overflow. Starting cuBLAS and cuDNN takes about half of it...
+pub const HEADROOM: u64 = 512 * MIB;
+/// ...but it leaves no more than the device over this.
+pub const DEVICE_PER_HEADROOM: u64 = 16;
+/// A driver may refuse the last pages that it calls free.
+pub const UNUSABLE_TAIL: u64 = 4 * MIB;
+/// Neighbouring pages sleep as one, up to this length. One by one, mapping their host pages would
+/// take as long as the copy.
+pub const SLEEPING_STRETCH: u64 = 256 * MIB;
+
+// Neighbours and idleness.
+
+/// A neighbour is waited for until it has been silent for this long...
+pub const NEIGHBOUR_SILENCE: Duration = Duration::from_millis(500);
+/// ...and all of them for this long, in which one can give back a whole card of small pages.
+pub const NEIGHBOURS_IN_ALL: Duration = Duration::from_secs(10);
+/// It speaks after each so much. In the smallest pages that takes about 100 ms.
+pub const RELEASED_AT_A_TIME: u64 = 1024 * MIB;
+/// After asking in vain, a pool that can overflow does not ask for this many times as long.
+pub const PAUSE_PER_ASKING: u32 = 50;
+/// A process that makes no call for this long may be made to wait for its own GPU work.
+pub const IDLE_FOR_A_DRAIN: Duration = Duration::from_millis(20);
+/// So the cache goes back at most a quarter later than it was asked to.
+pub const LOOKS_PER_IDLE_TIME: u32 = 8;
+/// How soon the thread that gives it back follows a change of options.
+pub const LONGEST_NAP: Duration = Duration::from_millis(250);
+
 // Bounds on bookkeeping, so that no call costs more as streams and pools come and go.
 
 /// The unfinished fences that a heap keeps, each with an event.

@@ -42,6 +42,19 @@ pub struct Visit<'a> {
     index: usize,
 }
 
+/// While it lives, the memory under a span stays in its heap.
+pub struct Anchor<'a> {
+    heaps: &'a Heaps,
+    heap: HeapId,
+    span: Span,
+}
+
+impl Drop for Anchor<'_> {
+    fn drop(&mut self) {
+        self.heaps.reopen(self.heap).map(|mut heap| heap.unanchor(self.span));
+    }
+}
+
 impl Heaps {
     pub fn count(&self) -> usize {
         self.slots.count()
@@ -124,14 +137,15 @@ impl<'a> HeapGuard<'a> {
         HeapId { index: self.index(), predecessors: self.predecessors() }
     }
 
-    /// Unlocks the heap and runs `action`, with the memory under `span` kept where it is.
-    pub fn while_anchored<T>(mut self, span: Span, action: impl FnOnce() -> T) -> T {
+    /// Unlocks the heap.
+    pub fn anchor(mut self, span: Span) -> Anchor<'a> {
         self.add_anchor(span);
-        let (heaps, id) = (self.heaps, self.id());
-        drop(self);
-        let outcome = action();
-        heaps.reopen(id).map(|mut heap| heap.unanchor(span));
-        outcome
+        Anchor { heaps: self.heaps, heap: self.id(), span }
+    }
+
+    pub fn while_anchored<T>(self, span: Span, action: impl FnOnce() -> T) -> T {
+        let _anchor = self.anchor(span);
+        action()
     }
 
     pub(super) fn visit(&mut self) -> Visit<'a> {

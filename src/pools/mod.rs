@@ -9,7 +9,7 @@ mod slot;
 mod table;
 
 pub use family::Figures;
-pub use heaps::{HeapGuard, HeapId, Visit};
+pub use heaps::{Anchor, HeapGuard, HeapId, Visit};
 pub use pool::{Pool, PoolChoice, PoolId, PoolKind};
 pub use shortcuts::{Shortcut, ShortcutCheck, ShortcutKey, Shortcuts};
 pub use slot::{HeapKey, Slot};

@@ -17,6 +17,8 @@ use crate::units::{Span, StreamHandle};
 pub enum HeapKey {
     /// By the stream's serial.
     Stream(u32),
+    /// A stream's small blocks that overflow. They share host pages, which other requests never see.
+    Overflow(u32),
     /// By the capture's id.
     Capture(u64, StreamHandle, Option<ThreadId>),
     /// In a pool shared by graphs, by context id: a capturing stream cannot be asked for its own.
@@ -120,6 +122,25 @@ impl Slot {
 
     pub(super) fn is_reachable(&self) -> bool {
         self.is_reachable
+    }
+
+    /// Whether its holes may lie on host pages, or on pages that a wake has anchored to swap them.
+    pub fn may_have_holes_on_host(&self) -> bool {
+        let is_marked = self.extents().overflow_bytes() > 0 || self.extents().has_anchors();
+        is_marked && (self.order() == Order::Orphan || matches!(self.key, HeapKey::Overflow(_)))
+    }
+
+    /// Unmapping host pages takes as long as a kernel's two passes over them. So a heap that goes on
+    /// serving leaves that to its next free of such a block, when the GPU is busy with just that.
+    pub fn keeps_leftovers_on_host(&self) -> bool {
+        self.is_reachable && !self.pool.is_released() && !matches!(self.key, HeapKey::Overflow(_))
+    }
+
+    pub fn has_leftovers_due(&self) -> bool {
+        match self.keeps_leftovers_on_host() {
+            true => self.leftovers().has_device_mappings(),
+            false => !self.leftovers().is_empty(),
+        }
     }
 
     pub fn void_shortcuts(&mut self) {
@@ -255,7 +276,7 @@ impl Slot {
         let awaits_graphs =
             self.order() == Order::Graph && (!self.pool.is_for_graphs() || self.pool.is_released());
         !self.pending().is_empty()
-            || self.has_old_mappings()
+            || self.has_leftovers_due()
             || is_leftover
             || awaits_graphs
             || self.is_spent()
@@ -264,7 +285,9 @@ impl Slot {
     /// Whether its slot may go to another heap. A plain stream may be dead, and if it is not, an
     /// empty heap is no loss to it.
     pub fn is_spent(&self) -> bool {
-        matches!(self.order(), Order::Plain | Order::Orphan)
+        let is_for_overflow =
+            matches!(self.key, HeapKey::Overflow(_)) && self.order() != Order::Vacant;
+        (matches!(self.order(), Order::Plain | Order::Orphan) || is_for_overflow)
             && self.is_empty()
             && !self.has_visitors()
     }

@@ -44,6 +44,8 @@ struct Entry {
     pool: Arc<Pool>,
     references: u64,
     is_asleep: bool,
+    /// The pool that it sleeps and wakes with.
+    leader: Option<PoolId>,
     heaps: BTreeSet<usize>,
     by_key: HashMap<HeapKey, usize>,
 }
@@ -123,6 +125,7 @@ impl Pools {
             pool: Arc::new(Pool::new(id, kind, options, strategy, limit)),
             references: 1,
             is_asleep: false,
+            leader: None,
             heaps: BTreeSet::new(),
             by_key: HashMap::new(),
         });
@@ -163,6 +166,21 @@ impl Pools {
         table.drop_if_finished(id);
         self.reroute();
         Ok(Some(pool))
+    }
+
+    pub fn set_leader(&self, id: PoolId, leader: Option<PoolId>) -> Result<()> {
+        if leader == Some(id) {
+            return Err(Error::invalid_argument("a pool cannot sleep with itself"));
+        }
+        let mut table = self.table.lock();
+        leader.map(|leader| table.live(leader).map(drop)).transpose()?;
+        table.live(id).map(|entry| entry.leader = leader)
+    }
+
+    pub fn followers_of(&self, leader: PoolId) -> Vec<PoolId> {
+        let table = self.table.lock();
+        let follows = |entry: &Entry| entry.leader == Some(leader) && entry.references > 0;
+        table.pools.iter().filter(|(_, entry)| follows(entry)).map(|(&id, _)| id).collect()
     }
 
     pub fn route_stream(&self, stream: StreamHandle, pool: Option<PoolId>) -> Result<()> {

@@ -1,7 +1,7 @@
 //! The statistics that only slow paths change, kept once for a device or pool.
 
 use super::ledger::GAUGES;
-use super::{Counter, Gauge, Share, Stat, Stats, Totals};
+use super::{Counter, Gauge, HostFigure, Share, Stat, Stats, Totals};
 use crate::units::SizeClass;
 
 #[derive(Debug, Default)]
@@ -49,6 +49,22 @@ impl Book {
         }
     }
 
+    pub fn host_bytes(&self) -> u64 {
+        self.stats[HostFigure::HostBytes]
+    }
+
+    pub fn shift_host_bytes(&mut self, change: i64) {
+        self.stats[HostFigure::HostBytes] = self.host_bytes().saturating_add_signed(change);
+    }
+
+    /// Notes what the heaps have off the device. The peak is exact if this follows every rise.
+    pub fn sample_off_device(&mut self, overflow: u64, asleep: u64) {
+        let peak = self.stats[HostFigure::PeakOverflowBytes].max(overflow);
+        self.stats[HostFigure::PeakOverflowBytes] = peak;
+        self.stats[HostFigure::OverflowBytes] = overflow;
+        self.stats[HostFigure::AsleepBytes] = asleep;
+    }
+
     pub fn read(&self, ledgers: &Totals) -> Stats {
         let mut stats = self.stats.clone();
         for (share, gauges) in stats.gauges.iter_mut().enumerate() {
@@ -69,6 +85,7 @@ impl Book {
         for stat in self.stats.gauges.as_flattened_mut() {
             stat.peak = stat.current;
         }
+        self.stats[HostFigure::PeakOverflowBytes] = self.stats[HostFigure::OverflowBytes];
     }
 
     pub fn reset_totals(&mut self, ledgers: Totals) {

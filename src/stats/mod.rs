@@ -94,6 +94,16 @@ impl From<SizeClass> for Share {
     }
 }
 
+named! {
+    /// A figure of the host memory that stands in for a device's.
+    HostFigure {
+        OverflowBytes = "overflow_bytes",
+        PeakOverflowBytes = "peak_overflow_bytes",
+        AsleepBytes = "asleep_bytes",
+        HostBytes = "host_bytes",
+    }
+}
+
 /// The statistics of a device or pool at one instant.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Stats {
@@ -101,6 +111,8 @@ pub struct Stats {
     /// `pages` was the default but could not be had.
     pub strategy_fallback: bool,
     pub limit_bytes: u64,
+    pub is_asleep: bool,
+    host: [u64; HostFigure::ALL.len()],
     gauges: [[Stat; Gauge::ALL.len()]; Share::ALL.len()],
     counters: [u64; Counter::ALL.len()],
 }
@@ -115,6 +127,7 @@ impl Stats {
         });
         let rest =
             Counter::NAMES.iter().chain(&["limit_bytes", "initialized", "strategy_fallback"]);
+        let rest = rest.chain(HostFigure::NAMES).chain(&["asleep"]);
         gauges.chain(rest.map(|&name| name.to_owned()))
     }
 
@@ -126,7 +139,7 @@ impl Stats {
             .map(|key| self[key])
             .flat_map(|stat| [stat.current, stat.peak, stat.allocated, stat.freed]);
         let state = [self.limit_bytes, self.initialized.into(), self.strategy_fallback.into()];
-        gauges.chain(self.counters).chain(state)
+        gauges.chain(self.counters).chain(state).chain(self.host).chain([self.is_asleep.into()])
     }
 }
 
@@ -147,6 +160,19 @@ impl Index<(Share, Gauge)> for Stats {
 impl IndexMut<(Share, Gauge)> for Stats {
     fn index_mut(&mut self, (share, gauge): (Share, Gauge)) -> &mut Stat {
         &mut self.gauges[share as usize][gauge as usize]
+    }
+}
+
+impl Index<HostFigure> for Stats {
+    type Output = u64;
+    fn index(&self, figure: HostFigure) -> &u64 {
+        &self.host[figure as usize]
+    }
+}
+
+impl IndexMut<HostFigure> for Stats {
+    fn index_mut(&mut self, figure: HostFigure) -> &mut u64 {
+        &mut self.host[figure as usize]
     }
 }
 

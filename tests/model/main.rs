@@ -14,7 +14,10 @@ use world::{Choices, DEVICE_BYTES, DEVICES, Machine, Program, STRATEGIES};
 fn options(seed: u64) -> String {
     let strategy = if seed.is_multiple_of(2) { "pages" } else { STRATEGIES[seed as usize / 2 % 4] };
     let fence = if seed.is_multiple_of(7) { "event" } else { "drain" };
-    format!("strategy:{strategy},no_stream_fence:{fence},stream_waits:{}", !seed.is_multiple_of(5))
+    let waits = !seed.is_multiple_of(5);
+    // The limit is low enough for the short runs of the sweep to overflow too.
+    let overflow = if seed % 4 == 2 { "limit:64MiB,overflow:400MiB" } else { "overflow:none" };
+    format!("strategy:{strategy},no_stream_fence:{fence},stream_waits:{waits},{overflow}")
 }
 
 fn count(variable: &str, default: u64) -> u64 {
@@ -92,9 +95,18 @@ fn failures_all_through_a_long_run_lose_nothing() {
 /// `SOAK_STEPS=100000000 cargo test --release --test model soak -- --nocapture` is the long one.
 #[test]
 fn a_soak_on_several_threads_stays_bounded() {
+    soak("oom_wait_ms:1");
+}
+
+#[test]
+fn a_soak_that_overflows_stays_bounded() {
+    soak("oom_wait_ms:1,limit:96MiB,overflow:256MiB");
+}
+
+fn soak(options: &str) {
     const THREADS: u64 = 3;
     const ROUNDS: u64 = 10;
-    let machine = Machine::new("oom_wait_ms:1");
+    let machine = Machine::new(options);
     let steps = count("SOAK_STEPS", 60_000).div_ceil(THREADS * ROUNDS);
     let turn = Barrier::new(THREADS as usize);
     let run = |seed| {

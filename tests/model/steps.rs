@@ -51,6 +51,7 @@ impl Program<'_> {
             242..245 if self.may_trim => self.trim(),
             245..247 => self.toggle_anchor(),
             247 if self.budget.is_none() => self.set_limit(),
+            248 if self.choices.one_in(2) => self.bring_back(),
             248 => self.sleep_and_wake(),
             _ => self.choices.one_in(8).then(|| self.reset()).flatten(),
         };
@@ -331,18 +332,39 @@ impl Program<'_> {
         }
         let block = self.pick_block().filter(|block| block.target != Target::Pinned)?;
         let (device, heap) = self.allocator.owner(block.span.start).unwrap();
-        device.add_anchor(heap, block.span).unwrap();
+        let has_overflowed = self.sim.host_page_bytes_under(block.span) > 0;
+        assert_eq!(device.add_anchor(heap, block.span).is_err(), has_overflowed);
+        (!has_overflowed).then_some(())?;
         self.anchors.push((block.device, block.span));
+        Some(())
+    }
+
+    /// Other programs' blocks would be in use meanwhile.
+    fn bring_back(&mut self) -> Option<()> {
+        let block =
+            self.pick_block().filter(|block| self.is_alone && block.target != Target::Pinned)?;
+        let pool = block.pool.map_or(self.gpu(block.device).default_pool().ok(), |pool| {
+            self.pools.contains(&pool).then_some(pool.id)
+        })?;
+        self.allow(self.allocator.wake(pool))?;
+        assert_eq!(self.sim.host_page_bytes_under(block.span), 0);
         Some(())
     }
 
     fn sleep_and_wake(&mut self) -> Option<()> {
         let pool = self.choices.pick(self.pools.iter().copied())?;
-        let mut own = self.blocks.values().filter(|block| block.pool == Some(pool));
-        (own.next()?.is_on_pages && self.anchors.is_empty()).then_some(())?;
+        let block = self.blocks.values().find(|block| block.pool == Some(pool))?.clone();
+        (block.is_on_pages && self.anchors.is_empty()).then_some(())?;
         let device = self.gpu(pool.device);
-        self.allow(device.sleep(pool.id, false));
-        if self.allow(device.wake(pool.id)).is_some() {
+        let keeps_contents = self.choices.one_in(2);
+        let is_asleep = self.allow(device.sleep(pool.id, keeps_contents)).is_some();
+        // A kernel may still use what sleeps on the host. Only a refusal by the driver prevents that.
+        if is_asleep && keeps_contents && !self.expects_failures {
+            let stream = self.eager_stream(block.device);
+            self.run_kernel(&block, stream);
+        }
+        let is_awake = self.allow(device.wake(pool.id)).is_some();
+        if is_awake || !device.pool_stats(pool.id).unwrap().is_asleep {
             return Some(());
         }
         // Its memory has gone to others, so nothing in it can be used again.

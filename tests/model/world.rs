@@ -10,7 +10,7 @@ use vralloc::device::{Device, PoolId};
 use vralloc::driver::sim::{GraphId, Sim};
 use vralloc::error::{ErrorKind, Result};
 use vralloc::options::{Options, Origin};
-use vralloc::stats::Gauge;
+use vralloc::stats::{Gauge, HostFigure};
 use vralloc::units::{Address, MIB, Span, StreamHandle};
 
 pub const DEVICES: u32 = 2;
@@ -50,6 +50,7 @@ impl Machine {
         }
         let held: u64 = (0..DEVICES).map(|device| self.sim.held_bytes(device)).sum();
         assert_eq!(held + self.sim.pinned_bytes(), 0);
+        assert_eq!(self.sim.host_page_bytes(), 0);
         self.validate();
     }
 }
@@ -240,6 +241,11 @@ impl<'a> Program<'a> {
                 expected
             );
             assert!(stats[Gauge::AllocatedBytes].peak >= expected.1);
+            let on_host = self.blocks.values().filter(is_here);
+            let on_host: u64 =
+                on_host.map(|block| self.sim.host_page_bytes_under(block.span)).sum();
+            let counted = stats[HostFigure::OverflowBytes] + stats[HostFigure::AsleepBytes];
+            assert!(on_host <= counted, "blocks are on the host, and no figure says so");
         }
     }
 }

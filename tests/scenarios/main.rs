@@ -3,8 +3,11 @@
 #![allow(clippy::unwrap_used)]
 
 mod held;
+mod neighbours;
 mod ordering;
+mod overflow;
 mod rig;
+mod sleep;
 mod spending;
 mod threads;
 mod work;

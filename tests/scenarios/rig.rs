@@ -24,7 +24,11 @@ impl Rig {
     }
 
     pub fn of_size(device_bytes: u64, options: &str) -> Rig {
-        let sim = Arc::new(Sim::new(1, device_bytes));
+        Rig::on(Arc::new(Sim::new(1, device_bytes)), options)
+    }
+
+    /// Like another process, if `sim` has an allocator already.
+    pub fn on(sim: Arc<Sim>, options: &str) -> Rig {
         let options = Options::default().with(options, Origin::Program).unwrap();
         Rig { allocator: Allocator::with_gpu(sim.clone(), options), sim }
     }
@@ -46,6 +50,16 @@ impl Rig {
     pub fn allocate_in(&self, pool: PoolId, bytes: u64, stream: StreamHandle) -> Span {
         let placement = Placement::new(Some(PoolChoice::exactly(pool)), 0).unwrap();
         self.allocator.allocate_with(self.gpu(), bytes, stream, placement).unwrap()
+    }
+
+    pub fn refusal(&self, bytes: u64, stream: StreamHandle) -> String {
+        let error = self.allocator.allocate(self.gpu(), bytes, stream).unwrap_err();
+        assert!(error.is_out_of_memory(), "{error}");
+        error.to_string()
+    }
+
+    pub fn calls(&self, name: &str) -> u64 {
+        self.sim.calls().get(name).copied().unwrap_or(0)
     }
 
     pub fn free(&self, block: Span) {

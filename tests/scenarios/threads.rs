@@ -91,7 +91,7 @@ fn a_pool_that_is_going_to_sleep_holds_up_no_other() {
     rig.allocate_in(pool, 4 * MIB, stream);
     let sleep = || rig.gpu().sleep(pool, true).unwrap();
     let other = || rig.free(rig.allocate(32 * MIB, stream));
-    assert!(beside_a_stalled(&rig, "read", FOREVER, sleep, other));
+    assert!(beside_a_stalled(&rig, "copy_all", FOREVER, sleep, other));
     rig.assert_sound();
 }
 

@@ -1,7 +1,7 @@
 //! What replaying a file showed, as JSON and as text.
 
 use serde_json::{Value, json};
-use vralloc::stats::Counter;
+use vralloc::stats::{Counter, HostFigure};
 use vralloc::units::Size;
 
 use super::{Outcome, Target, Trial};
@@ -29,11 +29,12 @@ const COUNTERS: [(Counter, &str, &str); 7] = [
 /// The first so many of [`COUNTERS`] are calls that manage memory.
 const MEMORY_CALLS: usize = 4;
 
-const COLUMNS: [&str; 10] = [
+const COLUMNS: [&str; 11] = [
     "Trace",
     "Strategy",
     "Peak live",
     "Peak held",
+    "Peak overflow",
     "Efficiency",
     "Smallest limit",
     "Time per call",
@@ -65,11 +66,8 @@ impl Findings {
         let held = self.recorded_peak_held.filter(|_| main.failure.is_none())?;
         let live = main.peak_live_bytes;
         let share = percent(live as f64 / held as f64);
-        Some(
-            ["(PyTorch)".into(), Size(live).to_string(), Size(held).to_string(), share]
-                .map(Some)
-                .into(),
-        )
+        let [live, held] = [live, held].map(|bytes| Some(Size(bytes).to_string()));
+        Some(vec![Some("(PyTorch)".into()), live, held, None, Some(share)])
     }
 
     fn details(&self) -> Vec<String> {
@@ -87,6 +85,7 @@ impl Findings {
             ("Limit", outcome.limit_bytes.map(|bytes| Size(bytes).to_string())),
             ("Peak live", Some(Size(outcome.peak_live_bytes).to_string())),
             ("Peak held", Some(Size(outcome.peak_held_bytes).to_string())),
+            ("Peak overflow", peak_overflow(outcome)),
             ("PyTorch held", self.recorded_peak_held.map(|bytes| Size(bytes).to_string())),
             ("Efficiency", Some(efficiency(outcome))),
             ("Smallest limit", self.main.smallest_limit_text()),
@@ -112,6 +111,8 @@ impl Trial {
             "limit_bytes": outcome.limit_bytes,
             "peak_live_bytes": outcome.peak_live_bytes,
             "peak_held_bytes": outcome.peak_held_bytes,
+            "peak_overflow_bytes": outcome.peak_overflow_bytes(),
+            "overflow_bytes": outcome.stats[HostFigure::OverflowBytes],
             "efficiency": outcome.efficiency(),
             "smallest_limit_bytes": self.smallest_limit.map(|limit| limit.bytes),
             "smallest_limit_ratio": self.smallest_limit_ratio(),
@@ -144,6 +145,7 @@ impl Trial {
             Some(outcome.strategy.to_string()),
             Some(Size(outcome.peak_live_bytes).to_string()),
             Some(Size(outcome.peak_held_bytes).to_string()),
+            peak_overflow(outcome),
             Some(efficiency(outcome)),
             self.smallest_limit_text(),
             Some(time_per_call(outcome)),
@@ -207,6 +209,12 @@ fn table(all: &[Findings]) -> Vec<String> {
 
 fn percent(share: f64) -> String {
     format!("{:.2}%", 100.0 * share)
+}
+
+fn peak_overflow(outcome: &Outcome) -> Option<String> {
+    Some(outcome.peak_overflow_bytes())
+        .filter(|&bytes| bytes > 0)
+        .map(|bytes| Size(bytes).to_string())
 }
 
 fn efficiency(outcome: &Outcome) -> String {

@@ -49,7 +49,9 @@ pub fn quick(
     replayed: &Outcome,
 ) -> Result<Option<SmallestLimit>> {
     let attempts = (QUICK_EVENTS / trace.length()).min(MOST_QUICK_ATTEMPTS);
-    let was_limited = replayed.limit_bytes.is_some() || replayed.failure.is_some();
+    let was_limited = replayed.limit_bytes.is_some()
+        || replayed.failure.is_some()
+        || replayed.peak_overflow_bytes() > 0;
     if was_limited || attempts < FEWEST_QUICK_ATTEMPTS {
         return Ok(None);
     }
@@ -61,7 +63,11 @@ pub fn quick(
 
 fn attempt(trace: &mut Trace, setup: &Setup, limit: u64) -> Result<Outcome> {
     let activity = format!("trying {}", Size(limit.min(setup.target.memory())));
-    Player::new(&setup.with_limit(limit)?)?.time(trace, &activity, NonZeroU32::MIN)
+    Player::new(&setup.with_limit(limit)?.without_overflow()?)?.time(
+        trace,
+        &activity,
+        NonZeroU32::MIN,
+    )
 }
 
 fn search(

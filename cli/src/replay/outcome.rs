@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use vralloc::options::Strategy;
-use vralloc::stats::{Counter, Stats};
+use vralloc::stats::{Counter, HostFigure, Stats};
 
 pub struct Outcome {
     pub strategy: Strategy,
@@ -29,8 +29,14 @@ pub struct Failure {
 }
 
 impl Outcome {
+    pub fn peak_overflow_bytes(&self) -> u64 {
+        self.stats[HostFigure::PeakOverflowBytes]
+    }
+
+    /// `None` unless the device held all of the trace.
     pub fn efficiency(&self) -> Option<f64> {
-        let is_known = self.failure.is_none() && self.peak_held_bytes > 0;
+        let is_known =
+            self.failure.is_none() && self.peak_held_bytes > 0 && self.peak_overflow_bytes() == 0;
         is_known.then(|| self.peak_live_bytes as f64 / self.peak_held_bytes as f64)
     }
 

@@ -187,8 +187,10 @@ impl<'a> Player<'a> {
         let address = match self.allocator.allocate(self.device()?, bytes, handle) {
             Ok(block) => block.start,
             Err(error) if error.is_out_of_memory() => {
-                // The later lines are advice for a live program, and know nothing of the trace.
-                let message = error.to_string().lines().next().unwrap_or_default().to_owned();
+                // The other lines are advice for a live program, and know nothing of the trace.
+                let text = error.to_string();
+                let of_overflow = text.lines().filter(|line| line.starts_with("Overflow "));
+                let message = Vec::from_iter(text.lines().take(1).chain(of_overflow)).join(" ");
                 self.failure = Some(Failure { call: self.calls, message });
                 return Ok(());
             }

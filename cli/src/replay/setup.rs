@@ -98,8 +98,14 @@ impl Setup {
         self.with_limit((peak as f64 * factor) as u64)
     }
 
+    /// Only pages can overflow.
     pub fn with_strategy(&self, strategy: Strategy) -> Result<Setup> {
-        self.with(&format!("strategy:{strategy}"))
+        let setup = self.with(&format!("strategy:{strategy}"))?;
+        if strategy == Strategy::Pages { Ok(setup) } else { setup.without_overflow() }
+    }
+
+    pub fn without_overflow(&self) -> Result<Setup> {
+        self.with("overflow:none")
     }
 
     pub fn with_limit(&self, bytes: u64) -> Result<Setup> {

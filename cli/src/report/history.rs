@@ -43,6 +43,7 @@ pub struct History {
 struct Run {
     name: String,
     peak_held: u64,
+    peak_overflow: u64,
     driver_calls: u64,
     failed_call: Option<u64>,
     #[serde(skip)]
@@ -154,6 +155,7 @@ impl History {
         self.strategies.push(Run {
             name: outcome.strategy.to_string(),
             peak_held: outcome.peak_held_bytes,
+            peak_overflow: outcome.peak_overflow_bytes(),
             driver_calls: outcome.driver_calls(),
             failed_call: outcome.failure.as_ref().map(|failure| failure.call),
             failure: outcome.failure.as_ref().map(|failure| failure.message.clone()),

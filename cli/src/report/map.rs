@@ -20,6 +20,9 @@ pub struct Map {
     device: String,
     held: u64,
     limit: Option<u64>,
+    overflow: u64,
+    peak_overflow: u64,
+    asleep: u64,
     /// The bytes of all pages, and so the map's length.
     mapped: u64,
     page_count: u64,
@@ -33,6 +36,8 @@ pub struct Map {
     heaps: Vec<String>,
     /// Where each page ends.
     page_ends: Vec<u64>,
+    /// Where each stretch of pages that overflowed to the host starts and ends.
+    on_host: Vec<[u64; 2]>,
     pieces: Vec<Piece>,
 }
 
@@ -75,6 +80,9 @@ impl Map {
             device: device.device.clone(),
             held: device.reserved_bytes,
             limit: device.limit_bytes,
+            overflow: device.overflow_bytes.unwrap_or(0),
+            peak_overflow: device.peak_overflow_bytes.unwrap_or(0),
+            asleep: device.asleep_bytes.unwrap_or(0),
             page_count: pages().count() as u64,
             ..Map::default()
         };
@@ -127,11 +135,16 @@ impl Map {
         let stream = heap.stream.map(|stream| format!(", stream {:#x}", stream.0));
         let pool = if heap.pool == 0 { String::new() } else { format!(", pool {}", heap.pool) };
         self.heaps.push(format!("{}{pool}{}", heap.strategy, stream.unwrap_or_default()));
-        let mut pages: Vec<_> = heap.pages.iter().map(|page| (page.address.0, page.size)).collect();
+        let mut pages: Vec<_> =
+            heap.pages.iter().map(|page| (page.address.0, page.size, page.overflow)).collect();
         pages.sort_unstable();
-        let place = |(address, size)| {
+        let place = |(address, size, overflow)| {
             let start = self.mapped;
             self.mapped += size;
+            if overflow == Some(true) {
+                let joined = self.on_host.pop_if(|[_, end]| start - *end <= grain);
+                self.on_host.push([joined.map_or(start, |[first, _]| first), self.mapped]);
+            }
             if self.mapped - self.page_ends.last().unwrap_or(&0) >= grain {
                 self.page_ends.push(self.mapped);
             }

@@ -81,6 +81,8 @@ class Stats(Growable):
         ("initialized", c_bool),
         ("_counters", c_uint64 * 118),
         ("limit_bytes", c_uint64),
+        ("_host_figures", c_uint64 * 4),
+        ("asleep", c_bool),
     )
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from vralloc import _abi
 from vralloc._arguments import DeviceLike, as_device, as_text
 from vralloc._library import c_api
+from vralloc._scopes import followed_by_frameworks
 
 
 @contextlib.contextmanager
@@ -17,7 +18,8 @@ def tag(name: str) -> Iterator[None]:
     previous = ctypes.c_char_p()
     c_api().tag_set(as_text(name, "a tag"), previous)
     try:
-        yield
+        with followed_by_frameworks(is_pool=False):
+            yield
     finally:
         c_api().tag_set(previous, None)
 

@@ -9,6 +9,7 @@ from vralloc import _abi, _stats
 from vralloc._arguments import DeviceLike, OptionValue, as_device, as_options, as_size
 from vralloc._errors import Error, InvalidArgumentError
 from vralloc._library import c_api
+from vralloc._scopes import followed_by_frameworks
 
 
 class Pool:
@@ -42,22 +43,34 @@ class Pool:
 
     @contextlib.contextmanager
     def use(self) -> Iterator["Pool"]:
-        """Sends this thread's allocations on the pool's device here, whichever library makes them."""
+        """Sends this thread's allocations on the pool's device here, whichever library makes them.
+
+        Under PyTorch that covers a backward pass, and graphs captured here sleep and wake with the pool.
+        """
         previous = ctypes.c_uint64()
         c_api().pool_route_thread(self._handle, previous)
         try:
-            yield self
+            with followed_by_frameworks(is_pool=True):
+                yield self
         finally:
             try:
                 c_api().pool_route_thread(previous, ctypes.c_uint64())
             except InvalidArgumentError:  # The outer pool was closed meanwhile.
                 c_api().pool_route_thread(0, ctypes.c_uint64())
 
-    def memory_stats(self) -> dict[str, int]:
-        """As `vralloc.memory_stats`, for this pool alone."""
+    def _read_stats(self) -> _abi.Stats:
         stats = _abi.Stats()
         c_api().pool_stats_get(self._handle, stats)
-        return _stats.as_dict(stats)
+        return stats
+
+    def memory_stats(self) -> dict[str, int]:
+        """As `vralloc.memory_stats`, for this pool alone."""
+        return _stats.as_dict(self._read_stats())
+
+    @property
+    def asleep(self) -> bool:
+        """True from `sleep()` until `wake()` has brought all of it back."""
+        return bool(self._read_stats().asleep)
 
     def trim(self, *, keep: int = 0) -> None:
         """Gives idle memory back to the driver, until at most `keep` bytes are reserved."""
@@ -68,7 +81,7 @@ class Pool:
         c_api().pool_sleep(self._handle, _abi.SLEEP_DISCARD if discard else 0)
 
     def wake(self) -> None:
-        """Puts memory back under every live block, at its old address."""
+        """Brings sleeping and overflowed blocks back to the GPU, at the same addresses. Nothing may use them meanwhile."""
         c_api().pool_wake(self._handle)
 
     def close(self) -> None:

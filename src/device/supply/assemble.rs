@@ -1,13 +1,14 @@
 //! Making a hole out of pages: idle ones mapped again side by side, and new ones for the rest.
 
 use super::attempt::Attempt;
+use super::host_part::HostPart;
 use super::survey::{Found, survey, total_len};
 use crate::device::fencing;
 use crate::device::parts::Block;
 use crate::device::returning::{passed_mappings, take_for_driver};
 use crate::error::{Error, ErrorKind, Result};
-use crate::heap::Taken;
-use crate::memory::{Extent, Page, Site};
+use crate::heap::{Order, Taken};
+use crate::memory::{Extent, Lineup, Page, Site};
 use crate::policy::tuning::PAGES_IN_A_POOL;
 use crate::policy::{Effort, LARGEST_OVERSHOOT, Need, Readiness, is_round};
 use crate::pools::HeapGuard;
@@ -39,8 +40,11 @@ pub fn from_pages(attempt: &mut Attempt<'_>) -> Result<Block> {
     drop(heap);
     let (stub, site) = claim_stub(attempt).unzip();
     let missing = (need.hole_len - stub.map_or(0, |stub| stub.used())).next_multiple_of(GRANULE);
-    let mut moved = Vec::new();
-    let mapped = map_pages(attempt, site, missing, &mut moved);
+    let (mut moved, mut on_host) = (Vec::new(), HostPart::default());
+    let mapped = map_pages(attempt, site, missing, &mut moved, &mut on_host);
+    if mapped.is_err() {
+        std::mem::take(&mut on_host).give_back(attempt);
+    }
 
     let mut heap = attempt.heap();
     let (stamp, planned) = Attempt::stamp_of(&mut heap, &moved);
@@ -49,9 +53,16 @@ pub fn from_pages(attempt: &mut Attempt<'_>) -> Result<Block> {
     }
     let block = match mapped {
         Ok(extents) => {
-            let hole = attempt.add_extents(&mut heap, extents, stamp);
+            let first_on_host = extents.iter().find(|extent| extent.is_overflow());
+            let end = extents[extents.len() - 1].span.end();
+            let host_span = first_on_host.map(|first| Span::between(first.span.start, end));
+            let hole = attempt.add_extents(&mut heap, extents, stamp.max(on_host.stamp()));
             list_old_mappings(&mut heap, &moved, stamp);
-            Ok(place_against_run(attempt, heap, hole, stub))
+            on_host.list_old_mappings(&mut heap);
+            Ok(match host_span {
+                Some(span) => place_over_host_pages(attempt, heap, hole, span),
+                None => place_against_run(attempt, heap, hole, stub),
+            })
         }
         Err(error) => {
             // They are still mapped where they were, and now in this stream's order.
@@ -89,6 +100,23 @@ fn place_against_run(
     attempt.finish(heap, placed)
 }
 
+/// A large block takes all of `host_pages`, which end its run, so that they leave with it.
+fn place_over_host_pages(
+    attempt: &Attempt<'_>,
+    mut heap: HeapGuard<'_>,
+    hole: NodeId,
+    host_pages: Span,
+) -> Block {
+    let (need, spec) = (attempt.need(), attempt.spec());
+    if need.class == SizeClass::Small || heap.order() == Order::Graph {
+        return attempt.place(heap, hole);
+    }
+    let start = Address((host_pages.end() - need.block_len).0 & !(spec.alignment - 1));
+    let span = Span::between(start.min(host_pages.start), host_pages.end());
+    let placed = heap.place_at(hole, span, spec);
+    attempt.finish(heap, placed)
+}
+
 /// Claims the run end with the longest hole, and enough unused addresses beyond it.
 fn claim_stub<'a>(attempt: &Attempt<'a>) -> Option<(Stub, Site<'a>)> {
     let (memory, need, heap) = (&attempt.parts().memory, attempt.need(), attempt.heap());
@@ -105,6 +133,7 @@ fn claim_stub<'a>(attempt: &Attempt<'a>) -> Option<(Stub, Site<'a>)> {
         .run_ends(need.class)
         .map(stub_at)
         .filter(|stub| stub.len < need.hole_len)
+        .filter(|stub| stub.end.side == Side::Above || !attempt.reach().to_host)
         .collect();
     drop(heap);
     let overshoot = if need.class == SizeClass::Large { LARGEST_OVERSHOOT } else { 0 };
@@ -130,13 +159,14 @@ fn claim_stub<'a>(attempt: &Attempt<'a>) -> Option<(Stub, Site<'a>)> {
     Some((stub, site))
 }
 
-/// Maps at least `missing` bytes at `site`. Pages taken from holes are added to `moved`, even on
-/// failure.
+/// Maps at least `missing` bytes at `site`. Pages taken from holes are added to `moved`, and host
+/// pages to `on_host`, even on failure.
 fn map_pages(
     attempt: &mut Attempt<'_>,
     site: Option<Site<'_>>,
     missing: u64,
     moved: &mut Vec<Taken>,
+    on_host: &mut HostPart,
 ) -> Result<Vec<Extent>> {
     if !(attempt.may_grow_by(missing) && missing <= attempt.free_bytes()) {
         take_idle_pages(attempt, missing, moved)?;
@@ -145,8 +175,10 @@ fn map_pages(
         moved.iter().flat_map(|taken| &taken.extents).filter_map(Extent::page).collect();
     let short = missing.saturating_sub(pages.iter().map(|page| page.len).sum());
     let (memory, pool) = (&attempt.parts().memory, attempt.pool());
-    let mapped = new_page_sizes(attempt, short).and_then(|sizes| {
-        memory.map_pages(pool.budget(), site, attempt.need().class, &pages, &sizes)
+    let mapped = new_page_sizes(attempt, short).and_then(|new_sizes| {
+        on_host.gather(attempt, short.saturating_sub(new_sizes.iter().sum()))?;
+        let lineup = Lineup { moved: &pages, new_sizes: &new_sizes, on_host: on_host.pages() };
+        memory.map_pages(pool.budget(), site, attempt.need().class, lineup)
     });
     // The driver may refuse for good to map a page again. The last resort replaces idle pages.
     let is_curable = !pages.is_empty() && attempt.effort() != Effort::Last;
@@ -195,20 +227,27 @@ fn take_idle_pages(
     Ok(())
 }
 
+/// They come to less than `bytes` only if the attempt may go to the host.
 fn new_page_sizes(attempt: &Attempt<'_>, bytes: u64) -> Result<Vec<u64>> {
     if bytes == 0 {
         return Ok(Vec::new());
     }
     let mut free = attempt.free_bytes();
-    if !attempt.may_grow_by(bytes) {
-        free += release_other_class(attempt, bytes);
+    if !attempt.may_grow_by(bytes) && release_other_class(attempt, bytes) > 0 {
+        free = attempt.free_bytes_now();
     }
-    let room = attempt.room_under_limits();
+    let (room, reach) = (attempt.room_under_limits(), attempt.reach());
+    let fitting = bytes.min(room.min(free) / GRANULE * GRANULE);
     // Some systems report less than they can give, so the last attempt asks anyway.
-    if bytes > room || (bytes > free && attempt.effort() != Effort::Last) {
-        return Err(Error::new(ErrorKind::OutOfMemory, "the device is full"));
+    let asks_anyway = attempt.effort() == Effort::Last && reach.headroom == 0;
+    match fitting {
+        0 if reach.to_host => Ok(Vec::new()),
+        _ if reach.to_host => Ok(attempt.page_request(fitting, room.min(free)).sizes()),
+        _ if bytes > room || (bytes > free && !asks_anyway) => {
+            Err(Error::new(ErrorKind::OutOfMemory, "the device is full"))
+        }
+        _ => Ok(attempt.page_request(bytes, room.min(free)).sizes()),
     }
-    Ok(attempt.page_request(bytes, room.min(free)).sizes())
 }
 
 /// Gives back about `bytes` of the other size class's idle pages, which are the wrong size to be
@@ -238,7 +277,10 @@ fn release_other_class(attempt: &Attempt<'_>, bytes: u64) -> u64 {
 fn list_old_mappings(heap: &mut HeapGuard<'_>, moved: &[Taken], stamp: Stamp) {
     for taken in moved {
         let stamp = if taken.readiness == Readiness::Ready { Stamp::default() } else { stamp };
-        taken.extents.iter().for_each(|extent| heap.add_old_mapping(extent.span, stamp));
+        taken
+            .extents
+            .iter()
+            .for_each(|extent| heap.leftovers_mut().0.add_mapping(extent.span, stamp));
     }
 }
 

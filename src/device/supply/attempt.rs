@@ -2,6 +2,7 @@
 
 use std::cell::{Cell, OnceCell};
 
+use super::Reach;
 use crate::device::fencing;
 use crate::device::parts::{Block, Parts, Turn};
 use crate::device::route::Route;
@@ -29,6 +30,7 @@ pub struct Attempt<'a> {
     spec: BlockSpec,
     need: Need,
     effort: Effort,
+    reach: Reach,
     /// Those of the heaps that could give memory to this one, with this request's bytes as live.
     family: Figures,
     own_held: u64,
@@ -45,6 +47,7 @@ impl<'a> Attempt<'a> {
         route: &'a Route<'a>,
         spec: BlockSpec,
         effort: Effort,
+        reach: Reach,
         stream: &'a Stream,
     ) -> Attempt<'a> {
         let pool = route.pool();
@@ -65,6 +68,7 @@ impl<'a> Attempt<'a> {
             spec,
             need,
             effort,
+            reach,
             family,
             own_held,
             allowance,
@@ -107,6 +111,10 @@ impl<'a> Attempt<'a> {
 
     pub fn effort(&self) -> Effort {
         self.effort
+    }
+
+    pub fn reach(&self) -> Reach {
+        self.reach
     }
 
     pub fn is_tight(&self) -> bool {
@@ -176,11 +184,15 @@ impl<'a> Attempt<'a> {
         !self.is_tight() && is_roomy(0, self.family.held + self.need.hole_len, room)
     }
 
-    /// What the driver has left, asked once. If it cannot say, the last attempt still tries.
+    /// What the driver had left when it was first asked. If it cannot say, the last attempt still
+    /// tries.
     pub fn free_bytes(&self) -> u64 {
-        *self
-            .free_bytes
-            .get_or_init(|| self.parts.driver.memory_info().map_or(0, |memory| memory.free))
+        *self.free_bytes.get_or_init(|| self.free_bytes_now())
+    }
+
+    pub fn free_bytes_now(&self) -> u64 {
+        let free = self.parts.driver.memory_info().map_or(0, |memory| memory.free);
+        free.saturating_sub(self.reach.headroom)
     }
 
     pub fn room_under_limits(&self) -> u64 {

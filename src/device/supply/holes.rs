@@ -51,6 +51,7 @@ fn wait_for_pending(attempt: &Attempt<'_>) -> Result<Option<Block>> {
         entry.readiness() == Readiness::Prompt
             && heap.ranges()[entry.node].class == need.class
             && heap.ranges().merged_len(entry.node) >= need.hole_len
+            && !heap.extents().has_overflow_under(heap.ranges()[entry.node].span())
     }) else {
         return Ok(None);
     };
@@ -74,7 +75,7 @@ fn wait_for_pending(attempt: &Attempt<'_>) -> Result<Option<Block>> {
     Ok(block)
 }
 
-/// A hole that the device has finished with, in any heap of the pool and of either class.
+/// A hole of either class: in the stream's own heap, or a finished one in any heap of the pool.
 pub fn in_any_heap(attempt: &Attempt<'_>) -> Option<Block> {
     let (parts, pool) = (attempt.parts(), attempt.pool());
     let is_frozen = attempt.heap().order() == Order::Graph;
@@ -86,8 +87,9 @@ pub fn in_any_heap(attempt: &Attempt<'_>) -> Option<Block> {
         if !may_host(attempt, &heap) {
             return None;
         }
-        let search =
-            |class| heap.search(class, attempt.need(), |stamp| heap.timeline().has_passed(stamp));
+        let is_in_order = index == attempt.route().index() && attempt.route().is_in_order();
+        let is_usable = |stamp| is_in_order || heap.timeline().has_passed(stamp);
+        let search = |class| heap.search(class, attempt.need(), is_usable);
         let hole = SizeClass::BOTH.into_iter().find_map(search)?;
         Some(attempt.place(heap, hole))
     })
@@ -130,5 +132,6 @@ pub fn as_guest(attempt: &Attempt<'_>) -> Option<Block> {
 fn may_host(attempt: &Attempt<'_>, heap: &Slot) -> bool {
     heap.pool().id() == attempt.pool().id()
         && heap.order() != Order::Graph
+        && !heap.may_have_holes_on_host()
         && heap.can_serve(attempt.stream())
 }

@@ -3,6 +3,7 @@
 mod assemble;
 mod attempt;
 mod holes;
+mod host_part;
 mod survey;
 mod takeover;
 
@@ -12,7 +13,9 @@ use super::parts::{Block, Parts, Request, Turn};
 use super::route::Route;
 use crate::driver::Place;
 use crate::error::{Error, ErrorKind, Result};
+use crate::policy::tuning::{DEVICE_PER_HEADROOM, HEADROOM};
 use crate::policy::{Effort, Reuse, segment_size};
+use crate::pools::Pool;
 use crate::range::Stamp;
 
 pub enum Supplied {
@@ -20,7 +23,26 @@ pub enum Supplied {
     /// There was no room for `lack` more bytes. Zero means that the driver refused all the same.
     Short {
         lack: u64,
+        cause: Error,
     },
+}
+
+/// How far an attempt may go for new memory.
+#[derive(Clone, Copy)]
+pub struct Reach {
+    /// What it leaves free on the device.
+    pub headroom: u64,
+    /// Host pages make up the rest.
+    pub to_host: bool,
+}
+
+impl Reach {
+    /// That of an ordinary attempt.
+    pub fn of(parts: &Parts, pool: &Pool, request: &Request) -> Reach {
+        let headroom = HEADROOM.min(parts.total_bytes / DEVICE_PER_HEADROOM);
+        let headroom = if parts.may_overflow(pool, request) { headroom } else { 0 };
+        Reach { headroom, to_host: false }
+    }
 }
 
 pub fn supply(
@@ -29,6 +51,7 @@ pub fn supply(
     route: &Route<'_>,
     request: &Request,
     effort: Effort,
+    reach: Reach,
 ) -> Result<Supplied> {
     let mut heap = route.heap();
     if !heap.reserve_bookkeeping() {
@@ -40,7 +63,7 @@ pub fn supply(
     let stream = heap.stream().clone();
     drop(heap);
     let _entry = stream.context.enter()?;
-    let mut attempt = Attempt::new(parts, turn, route, request.block, effort, &stream);
+    let mut attempt = Attempt::new(parts, turn, route, request.block, effort, reach, &stream);
     match in_order_of_cost(&mut attempt) {
         Ok(block) => {
             let live = parts.pools.heaps().figures_of(route.pool()).live;
@@ -50,7 +73,9 @@ pub fn supply(
             route.heap().fit_fences_to(is_roomy, may_wait);
             Ok(Supplied::Block(block))
         }
-        Err(error) if error.is_out_of_memory() => Ok(Supplied::Short { lack: attempt.lack() }),
+        Err(cause) if cause.is_out_of_memory() => {
+            Ok(Supplied::Short { lack: attempt.lack(), cause })
+        }
         Err(error) => Err(error),
     }
 }

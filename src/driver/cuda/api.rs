@@ -43,6 +43,7 @@ function_table! {
         fn cuMemFreeHost(address: u64);
     }
     optional {
+        fn cuDeviceGetUuid_v2(uuid: &mut [u8; 16], device: CUdevice);
         fn cuDeviceCanAccessPeer(can: &mut i32, device: CUdevice, peer: CUdevice);
         fn cuCtxEnablePeerAccess(owner: CUcontext, flags: u32);
         fn cuCtxRecordEvent(context: CUcontext, event: CUevent);

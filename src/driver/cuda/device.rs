@@ -58,6 +58,24 @@ pub fn location(device: u32) -> CUmemLocation {
     CUmemLocation { type_: CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, id: device as i32 }
 }
 
+/// The NUMA node nearest to the device. A machine without NUMA reports -1, and accepts 0.
+pub fn host_location(api: &Api, device: u32) -> CUmemLocation {
+    let node = attribute(api, device, Attribute::CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID) as i32;
+    CUmemLocation { type_: CUmemLocationType::CU_MEM_LOCATION_TYPE_HOST_NUMA, id: node.max(0) }
+}
+
+/// Some containers refuse every node by name. From CUDA 13 on, the driver can choose instead.
+pub const ANYWHERE_ON_HOST: CUmemLocation =
+    CUmemLocation { type_: CUmemLocationType::CU_MEM_LOCATION_TYPE_HOST, id: 0 };
+
+pub fn create_host_page(api: &Api, device: u32, bytes: u64) -> Result<PageHandle> {
+    let create = |location| {
+        let kind = CUmemAllocationProp { location, ..page_kind(device, 0) };
+        api.get(|api, page| api.cuMemCreate(page, bytes, &kind, 0)).map(PageHandle)
+    };
+    create(host_location(api, device)).or_else(|first| create(ANYWHERE_ON_HOST).or(Err(first)))
+}
+
 fn page_kind(device: u32, features: u8) -> CUmemAllocationProp {
     CUmemAllocationProp {
         type_: CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
@@ -108,6 +126,9 @@ impl CudaDriver {
             driver_version: api.get(|api, out| api.cuDriverGetVersion(out))? as u32,
             has_virtual_memory,
             prefers_pages: has_virtual_memory,
+            uuid: api
+                .get(|api, out| api.cuDeviceGetUuid_v2(out, device as i32))
+                .map_or(0, u128::from_be_bytes),
         })
     }
 

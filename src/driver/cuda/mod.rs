@@ -11,14 +11,14 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use cudarc::driver::sys::{self, CUgraph, CUresult, CUstreamCaptureStatus};
+use cudarc::driver::sys::{self, CUgraph, CUmemLocation, CUresult, CUstreamCaptureStatus};
 
 use self::api::Api;
 use self::device::Device;
 use super::vendor::{self, GraphWatch, Library, no_device};
 use super::{
     CaptureStatus, ContextHandle, Driver, Entered, EventHandle, IpcHandle, MemoryInfo, PageHandle,
-    Place, Properties, sanitizer,
+    Place, Properties, Transfer, sanitizer,
 };
 use crate::error::{Error, Result};
 use crate::units::{Address, GRANULE, Kind, Span, StreamHandle};
@@ -73,14 +73,16 @@ impl CudaDriver {
         }
     }
 
-    /// On a stream of its own: the legacy stream would wait for other work and ruin captures.
     fn copy(&self, to: u64, from: u64, bytes: usize) -> Result<()> {
-        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
-        let stream = self.api.get(|api, out| api.cuStreamCreate(out, flags))?;
-        let copied = self
-            .call(|api| api.cuMemcpyAsync(to, from, bytes as u64, stream))
-            .and_then(|()| self.call(|api| api.cuStreamSynchronize(stream)));
-        copied.and(self.call(|api| api.cuStreamDestroy_v2(stream)))
+        let transfer = Transfer { from: Address(from), to: Address(to), len: bytes as u64 };
+        self.copy_all(&[transfer], &mut || ())
+    }
+
+    fn set_access(&self, span: Span, to: impl IntoIterator<Item = CUmemLocation>) -> Result<()> {
+        let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+        let read_write = |location| sys::CUmemAccessDesc { location, flags };
+        let access: Vec<_> = to.into_iter().map(read_write).collect();
+        self.call(|api| api.cuMemSetAccess(span.start.0, span.len, access.as_ptr(), access.len()))
     }
 }
 
@@ -280,16 +282,31 @@ impl Driver for CudaDriver {
     }
 
     fn grant_access(&self, span: Span, devices: &[u32]) -> Result<()> {
-        let read_write = |&device: &u32| sys::CUmemAccessDesc {
-            location: device::location(device),
-            flags: sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
-        };
-        let access: Vec<_> = devices.iter().map(read_write).collect();
-        self.call(|api| api.cuMemSetAccess(span.start.0, span.len, access.as_ptr(), access.len()))
+        self.set_access(span, devices.iter().copied().map(device::location))
     }
 
     fn unmap(&self, span: Span) -> Result<()> {
         self.call(|api| api.cuMemUnmap(span.start.0, span.len))
+    }
+
+    fn create_host_page(&self, device: u32, bytes: u64) -> Result<PageHandle> {
+        device::create_host_page(&self.api, device, bytes)
+    }
+
+    fn grant_cpu_access(&self, span: Span, device: u32) -> Result<()> {
+        self.set_access(span, [device::host_location(&self.api, device)])
+            .or_else(|_| self.set_access(span, [device::ANYWHERE_ON_HOST]))
+    }
+
+    /// On a stream of its own: the legacy stream would wait for other work and ruin captures.
+    fn copy_all(&self, transfers: &[Transfer], meanwhile: &mut dyn FnMut()) -> Result<()> {
+        let stream = self.open_stream()?;
+        let queued = transfers.iter().try_for_each(|Transfer { from, to, len }| {
+            self.call(|api| api.cuMemcpyAsync(to.0, from.0, *len, stream.0 as _))
+        });
+        meanwhile();
+        let finished = self.call(|api| api.cuStreamSynchronize(stream.0 as _));
+        queued.and(finished).and(self.close_stream(stream))
     }
 
     fn read(&self, from: Address, into: &mut [u8]) -> Result<()> {

@@ -103,6 +103,7 @@ function_table! {
     }
     optional {
         fn hipThreadExchangeStreamCaptureMode(mode: &mut u32);
+        fn hipDeviceGetUuid(uuid: &mut [u8; 16], device: u32);
         fn hipDeviceCanAccessPeer(can: &mut u32, device: u32, peer: u32);
         fn hipDeviceEnablePeerAccess(owner: u32, flags: u32);
         fn hipStreamGetId(stream: usize, id: &mut u64);

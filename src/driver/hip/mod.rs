@@ -91,6 +91,9 @@ impl Driver for HipDriver {
             driver_version: hip.version,
             has_virtual_memory: pages::is_supported(hip, device),
             prefers_pages: false,
+            uuid: hip
+                .get(|api, out| api.hipDeviceGetUuid(out, device))
+                .map_or(0, u128::from_be_bytes),
         })
     }
 

@@ -4,13 +4,14 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use super::Sim;
+use super::memory::Home;
 use super::state::State;
 use super::work::Clock;
 use crate::driver::{
     CaptureStatus, ContextHandle, Driver, Entered, EventHandle, MemoryInfo, PageHandle, Place,
-    Properties,
+    Properties, Transfer,
 };
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::sync::{MutexGuard, SpinLockUse};
 use crate::units::{Address, Kind, Span, StreamHandle};
 
@@ -46,14 +47,17 @@ impl Sim {
     }
 
     fn copy(&self, name: &'static str, start: Address, len: usize) -> Result<()> {
-        let mut state = self.entered_call(name)?;
-        let access = state.access(NO_BLOCK, Span { start, len: len as u64 })?;
-        state.check_race(&access, &Clock::default());
-        Ok(())
+        self.entered_call(name)?.use_at_once(Span { start, len: len as u64 })
     }
 }
 
 impl State {
+    fn use_at_once(&mut self, span: Span) -> Result<()> {
+        let access = self.access(NO_BLOCK, span)?;
+        self.check_race(&access, &Clock::default());
+        Ok(())
+    }
+
     fn recorded(&mut self, event: EventHandle) -> Result<Clock> {
         match self.events[event.0].clone() {
             (context, Some(clock)) if self.contexts.contains(&context) => Ok(clock),
@@ -82,12 +86,13 @@ impl Driver for Sim {
         self.devices
     }
 
-    fn properties(&self, _device: u32) -> Result<Properties> {
+    fn properties(&self, device: u32) -> Result<Properties> {
         Ok(Properties {
             name: "simulated GPU".into(),
             total_bytes: self.device_bytes,
             has_virtual_memory: true,
             prefers_pages: true,
+            uuid: self.first_uuid + u128::from(device),
             ..Properties::default()
         })
     }
@@ -212,14 +217,15 @@ impl Driver for Sim {
     fn memory_info(&self) -> Result<MemoryInfo> {
         let mut state = self.entered_call("memory_info")?;
         let device = state.thread().device;
-        let free = self.device_bytes - state.memory.held(Some(device));
+        let free = self.device_bytes - state.memory.held(Home::Device(device));
         Ok(MemoryInfo { free, total: self.device_bytes })
     }
 
     fn allocate(&self, place: Place, bytes: u64) -> Result<Address> {
         let mut state = self.entered_call("allocate")?;
         let context = state.current_context();
-        state.memory.allocate((place == Place::Device).then_some(context.device), bytes, context.id)
+        let home = if place == Place::Device { Home::Device(context.device) } else { Home::Pinned };
+        state.memory.allocate(home, bytes, context.id)
     }
 
     fn free(&self, _place: Place, span: Span) -> Result<()> {
@@ -241,7 +247,7 @@ impl Driver for Sim {
     }
 
     fn create_page(&self, device: u32, bytes: u64) -> Result<PageHandle> {
-        self.entered_call("create_page")?.memory.create(Some(device), bytes)
+        self.entered_call("create_page")?.memory.create(Home::Device(device), bytes)
     }
 
     fn release_page(&self, page: PageHandle, _bytes: u64) -> Result<()> {
@@ -264,6 +270,35 @@ impl Driver for Sim {
 
     fn unmap(&self, span: Span) -> Result<()> {
         self.entered_call("unmap")?.unmap(span, false)
+    }
+
+    fn create_host_page(&self, _device: u32, bytes: u64) -> Result<PageHandle> {
+        let mut state = self.entered_call("create_host_page")?;
+        let most =
+            state.host_bytes.ok_or_else(|| Error::unsupported("it was told to have none"))?;
+        let fits = state.memory.held(Home::HostPages) + bytes <= most;
+        state.require(fits, "more was asked of the host than it has")?;
+        state.memory.create(Home::HostPages, bytes)
+    }
+
+    fn grant_cpu_access(&self, span: Span, _device: u32) -> Result<()> {
+        let mut state = self.entered_call("grant_cpu_access")?;
+        let is_on_host = state.memory.host_page_bytes_under(span) == span.len;
+        state.require(is_on_host, "the CPU was given access to device memory")
+    }
+
+    fn host_room(&self, _held: u64) -> u64 {
+        let state = self.infallible_call("host_room");
+        state.host_bytes.unwrap_or(u64::MAX).saturating_sub(state.memory.held(Home::HostPages))
+    }
+
+    fn copy_all(&self, transfers: &[Transfer], meanwhile: &mut dyn FnMut()) -> Result<()> {
+        // First, so that whatever it unmaps is found missing.
+        meanwhile();
+        let mut state = self.entered_call("copy_all")?;
+        transfers.iter().try_for_each(|&Transfer { from, to, len }| {
+            [from, to].into_iter().try_for_each(|start| state.use_at_once(Span { start, len }))
+        })
     }
 
     fn read(&self, from: Address, into: &mut [u8]) -> Result<()> {

@@ -8,8 +8,13 @@ use crate::units::{Address, GRANULE, MIN_ALIGNMENT, SizeClass, Span};
 
 const FIRST_ADDRESS: Address = Address(1 << 40);
 
-/// Whose memory it is: a device, or `None` for pinned memory.
-pub(super) type Home = Option<u32>;
+/// Whose memory it is.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Home {
+    Device(u32),
+    Pinned,
+    HostPages,
+}
 
 struct Physical {
     /// Physical bytes are numbered as they are created, and a page's handle is its first number.
@@ -69,7 +74,7 @@ impl Memory {
 
     pub fn create(&mut self, home: Home, len: u64) -> Result<PageHandle> {
         let held = self.held(home) + len;
-        if held > self.capacity {
+        if held > self.capacity && home != Home::HostPages {
             return Err(Error::new(ErrorKind::OutOfMemory, "the simulated device is full"));
         }
         self.held.insert(home, held);
@@ -123,7 +128,7 @@ impl Memory {
 
     /// Like a real driver, it rounds a large device allocation to whole granules.
     pub fn allocate(&mut self, home: Home, len: u64, context: u64) -> Result<Address> {
-        let is_rounded = home.is_some() && SizeClass::of(len) == SizeClass::Large;
+        let is_rounded = home != Home::Pinned && SizeClass::of(len) == SizeClass::Large;
         let grain = if is_rounded { GRANULE } else { MIN_ALIGNMENT };
         let physical = self.create(home, len.next_multiple_of(grain))?;
         let start = self.unused_addresses(len, grain).start;
@@ -172,6 +177,13 @@ impl Memory {
         let below = self.mappings.range(..span.end()).rev();
         let spans = below.map(|(&start, mapping)| (Span { start, len: mapping.len }, mapping));
         spans.take_while(move |(mapped, _)| mapped.overlaps(span))
+    }
+
+    pub fn host_page_bytes_under(&self, span: Span) -> u64 {
+        let is_on_host =
+            |mapping: &Mapping| self.physical[&mapping.physical].home == Home::HostPages;
+        let on_host = self.under(span).filter(|(_, mapping)| is_on_host(mapping));
+        on_host.map(|(mapped, _)| span.end().min(mapped.end()) - span.start.max(mapped.start)).sum()
     }
 
     /// The physical bytes under `span`, or `None` if a kernel could not use all of it.

@@ -9,8 +9,10 @@ mod state;
 mod work;
 
 use std::collections::BTreeMap;
+use std::hash::{BuildHasher, RandomState};
 use std::sync::OnceLock;
 
+use memory::Home;
 use state::{Graph, State, Stream};
 use work::Clock;
 
@@ -21,6 +23,8 @@ use crate::units::{Span, StreamHandle};
 pub struct Sim {
     devices: u32,
     device_bytes: u64,
+    /// Random, so that the devices of two simulators are not neighbours.
+    first_uuid: u128,
     state: Mutex<State>,
     observer: OnceLock<Box<Observer>>,
 }
@@ -33,7 +37,8 @@ pub struct GraphId(u64);
 impl Sim {
     pub fn new(devices: u32, device_bytes: u64) -> Sim {
         let state = Mutex::new(State::new(devices, device_bytes));
-        Sim { devices, device_bytes, state, observer: OnceLock::new() }
+        let first_uuid = u128::from(RandomState::new().hash_one(())) << 64;
+        Sim { devices, device_bytes, first_uuid, state, observer: OnceLock::new() }
     }
 
     /// A failure here is a violation, which [`Sim::violations`] will tell.
@@ -208,15 +213,28 @@ impl Sim {
     }
 
     pub fn held_bytes(&self, device: u32) -> u64 {
-        self.state.lock().memory.held(Some(device))
+        self.state.lock().memory.held(Home::Device(device))
     }
 
     pub fn peak_held_bytes(&self, device: u32) -> u64 {
-        self.state.lock().memory.peak(Some(device))
+        self.state.lock().memory.peak(Home::Device(device))
     }
 
     pub fn pinned_bytes(&self) -> u64 {
-        self.state.lock().memory.held(None)
+        self.state.lock().memory.held(Home::Pinned)
+    }
+
+    pub fn host_page_bytes(&self) -> u64 {
+        self.state.lock().memory.held(Home::HostPages)
+    }
+
+    pub fn host_page_bytes_under(&self, span: Span) -> u64 {
+        self.state.lock().memory.host_page_bytes_under(span)
+    }
+
+    /// Sets what host pages may take in all, or with `None` makes them unsupported.
+    pub fn set_host_bytes(&self, bytes: Option<u64>) {
+        self.state.lock().host_bytes = bytes;
     }
 
     pub fn reserved_addresses(&self) -> u64 {

@@ -62,6 +62,8 @@ pub(super) struct State {
     pub failure_in: Option<u64>,
     pub sabotaged: Option<&'static str>,
     pub violations: Vec<String>,
+    /// What host pages may take in all; `None` if there are no such pages.
+    pub host_bytes: Option<u64>,
 }
 
 impl State {
@@ -80,6 +82,7 @@ impl State {
             failure_in: None,
             sabotaged: None,
             violations: Vec::new(),
+            host_bytes: Some(u64::MAX),
         }
     }
 

@@ -33,7 +33,7 @@ function showStrategies({ strategies, recordedPeakHeld, peakLive }) {
     made.style.width = `${Math.min(100, (100 * part) / whole)}%`;
     return made;
   };
-  const row = ({ name, peakHeld, driverCalls, failedCall }) =>
+  const row = ({ name, peakHeld, peakOverflow, driverCalls, failedCall }) =>
     element(
       "tr",
       {},
@@ -44,21 +44,22 @@ function showStrategies({ strategies, recordedPeakHeld, peakLive }) {
         failedCall ? `ran out at call ${formatCount(failedCall)}` : bar(peakHeld, widest, bar(peakLive, peakHeld)),
       ),
       cell(formatSize(peakHeld)),
-      cell(failedCall ? "out of memory" : formatShare(peakLive, peakHeld)),
+      cell(failedCall ? "out of memory" : peakOverflow ? "overflowed" : formatShare(peakLive, peakHeld)),
       cell(driverCalls === undefined ? "–" : formatCount(driverCalls)),
     );
   byId("strategies").tBodies[0].append(...runs.map(row));
 }
 
 function showTrace(history, map) {
-  const [{ name, peakHeld, failedCall }] = history.strategies;
+  const [{ name, peakHeld, peakOverflow, failedCall }] = history.strategies;
   const extent = `${plural(history.calls, "call")} on ${plural(history.streams, "stream")}`;
   byId("subtitle").append(`${extent}, replayed by vralloc on a simulated GPU`);
   byId("map-title").append(failedCall ? " when memory ran out" : " at the peak");
   showFigures([
     ["Peak live", formatSize(history.peakLive)],
     [`Peak held by ${name}`, formatSize(peakHeld)],
-    ["Efficiency", !failedCall && formatShare(history.peakLive, peakHeld)],
+    ["Peak overflow to the host", peakOverflow && formatSize(peakOverflow)],
+    ["Efficiency", !failedCall && !peakOverflow && formatShare(history.peakLive, peakHeld)],
     ["Peak held by PyTorch", history.recordedPeakHeld && formatSize(history.recordedPeakHeld)],
     ["Limit", map.limit !== null && formatSize(map.limit)],
     [failedCall ? "Live blocks then" : "Live blocks at the peak", formatCount(map.live.blocks)],
@@ -75,7 +76,10 @@ function showSnapshot(map) {
   showFigures([
     ["Live", formatSize(map.live.bytes)],
     ["Held", formatSize(map.held)],
-    ["Efficiency", formatShare(map.live.bytes, map.held)],
+    ["Overflow to the host", map.overflow && formatSize(map.overflow)],
+    ["Peak overflow", map.peakOverflow && formatSize(map.peakOverflow)],
+    ["Asleep", map.asleep && formatSize(map.asleep)],
+    ["Efficiency", !map.overflow && !map.asleep && formatShare(map.live.bytes, map.held)],
     ["Limit", map.limit !== null && formatSize(map.limit)],
     ["Live blocks", formatCount(map.live.blocks)],
   ]);

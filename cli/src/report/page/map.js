@@ -51,11 +51,13 @@ function drawMap(map) {
     map.pageEnds.forEach((end, index) => {
       fill(map.pageEnds[index - 1] ?? 0, end, index % 2 ? "other" : "rule", BLOCK_HEIGHT + 1, PAGE_HEIGHT);
     });
+    for (const [start, end] of map.onHost) fill(start, end, "text", BLOCK_HEIGHT + 1, 2 * PAGE_HEIGHT - 1);
 
     const key = (name, text) => element("span", {}, swatch(name), text);
     byId("map-key").replaceChildren(
       key("free", `free: ${formatSize(map.free.bytes)}`),
       ...(map.pending.blocks ? [key("pending", `freed, still in use: ${formatSize(map.pending.bytes)}`)] : []),
+      ...(map.overflow ? [key("text", `thick band, overflowed to the host: ${formatSize(map.overflow)}`)] : []),
       element("span", {}, `thin band: ${plural(map.pageCount, "page")}`),
       element("span", {}, `a row: ${formatSize(bytesPerRow)}`),
     );

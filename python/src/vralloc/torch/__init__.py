@@ -1,10 +1,14 @@
 """PyTorch's GPU memory from vralloc."""
 
+import contextlib
 import ctypes
+import functools
 import os
 import sys
 import threading
+from collections.abc import Iterator
 
+from vralloc import _scopes
 from vralloc._errors import Error
 from vralloc._library import c_api
 from vralloc.torch import _settings
@@ -37,13 +41,28 @@ def install() -> None:
                 f"Call it before anything uses a GPU, or set {_SWITCH}=1 in the environment."
             )
         c_api()  # The shim binds to the library that is loaded.
-        swap = ctypes.CDLL(str(_shim.find_or_compile(build))).vralloc_torch_install
+        shim = ctypes.CDLL(str(_shim.find_or_compile(build)))
+        swap = shim.vralloc_torch_install
         swap.restype = ctypes.c_char_p
         if failure := swap(_listener):
             raise Error(f"vralloc could not replace PyTorch's allocator: {os.fsdecode(failure)}")
+        _scopes.add_hook(functools.partial(_follow_scope, shim))
         _settings.disable_nccl_registration()
         # A worker needs vralloc to open the tensors that this process sends it.
         os.environ.setdefault(_SWITCH, "1")
+
+
+@contextlib.contextmanager
+def _follow_scope(shim: ctypes.CDLL, is_pool: bool) -> Iterator[None]:
+    """Pools and tags belong to a thread, so the backward pass runs on this one instead of PyTorch's own."""
+    import torch
+
+    shim.vralloc_torch_count_pool_scopes(int(is_pool))
+    try:
+        with torch.autograd.set_multithreading_enabled(False):
+            yield
+    finally:
+        shim.vralloc_torch_count_pool_scopes(-int(is_pool))
 
 
 def _autoload() -> None:

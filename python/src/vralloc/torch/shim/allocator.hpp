@@ -6,6 +6,7 @@
 #include "blocks.hpp"
 #include "checkpoint.hpp"
 #include "sharing.hpp"
+#include "workspaces.hpp"
 
 namespace vralloc_torch {
 
@@ -37,7 +38,8 @@ class Allocator final : public CUDAAllocator {
 
   c10::DataPtr allocate(size_t bytes) override {
     const DeviceIndex device = c10::cuda::current_device();
-    return owned(allocate_on_current_stream(bytes, device), device);
+    const bool apart = Workspaces::is_at_risk(__builtin_return_address(0));
+    return owned(allocate_on_current_stream(bytes, device, apart), device);
   }
 
   void *raw_alloc(size_t bytes) override {
@@ -83,8 +85,9 @@ class Allocator final : public CUDAAllocator {
 
   void emptyCache(MempoolId_t pool) override {
     for (DeviceIndex device = 0; device < blocks_.device_count(); ++device) {
-      // A released pool gives its memory back by itself.
-      if (pool == kNoPool) check(vralloc_trim(gpu(device), 0));
+      // A released pool gives its memory back by itself. Keeping a byte keeps the idle host pages,
+      // as PyTorch keeps its pinned memory.
+      if (pool == kNoPool) check(vralloc_trim(gpu(device), 1));
       blocks_.at(device).pools.forget_emptied();
     }
     if (CUDAAllocator *native = blocks_.native.if_started()) native->emptyCache(pool);
@@ -288,11 +291,12 @@ class Allocator final : public CUDAAllocator {
     return fraction < 1 ? static_cast<size_t>(fraction * total_bytes(device)) : SIZE_MAX;
   }
 
-  void *allocate_on_current_stream(size_t bytes, DeviceIndex device) {
+  void *allocate_on_current_stream(size_t bytes, DeviceIndex device, bool is_workspace = false) {
     if (bytes == 0) return nullptr;
     const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream(device);
     const cudaStream_t handle = stream.stream();
-    return blocks_.allocate(bytes, device, handle, blocks_.at(device).streams.attach(stream, handle));
+    const bool own_stream = blocks_.at(device).streams.attach(stream, handle);
+    return blocks_.allocate(bytes, device, handle, own_stream, is_workspace);
   }
 
   Pools &pools(DeviceIndex device) {

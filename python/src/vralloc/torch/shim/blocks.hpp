@@ -17,6 +17,7 @@ struct Gpu {
   Pools pools;
   std::atomic<double> fraction{1.0};  // As last set through PyTorch.
   std::atomic<vralloc_pool> uncached_pool{0};
+  std::atomic<vralloc_pool> workspace_pool{0};  // It never sleeps.
   // Errors thrown. vralloc's own count includes each failed last resort.
   std::atomic<int64_t> out_of_memory_errors{0};
 };
@@ -55,15 +56,22 @@ class Blocks {
     observers_.push_back(std::move(observer));
   }
 
-  void *allocate(size_t bytes, DeviceIndex device, cudaStream_t stream, bool own_stream) {
+  void *allocate(size_t bytes, DeviceIndex device, cudaStream_t stream, bool own_stream,
+                 bool is_workspace = false) {
     PoolChoice pool = at(device).pools.choose(stream);
     if (C10_UNLIKELY(pool.native)) return allocate_native(bytes, device, stream, pool.id);
     if (C10_UNLIKELY(!caching.load(std::memory_order_relaxed) && pool.handle == 0)) {
-      pool.handle = uncached_pool(device);
+      pool.handle = made_once(at(device).uncached_pool, device, "strategy:direct");
     }
+    if (C10_UNLIKELY(is_workspace && pool.handle == 0)) {
+      pool.handle = made_once(at(device).workspace_pool, device, nullptr);
+    }
+    // Overflow must come after the last resorts that only PyTorch has.
+    const bool has_last_resorts = native.if_started() || at(device).pools.may_have_spares();
+    const uint32_t flags = has_last_resorts ? VRALLOC_REQUEST_NO_OVERFLOW : 0;
     vralloc_block block;
-    const vralloc_status status = take(bytes, device, stream, pool.handle, block);
-    if (C10_UNLIKELY(status != VRALLOC_OK)) block = recover(status, bytes, device, stream, pool);
+    const vralloc_status status = take(bytes, device, stream, pool.handle, flags, block);
+    if (C10_UNLIKELY(status != VRALLOC_OK)) block = recover(status, bytes, device, stream, flags, pool);
     if (C10_UNLIKELY(!own_stream || watched())) {
       const BlockFacts facts{block.ptr, block.size, bytes, device, stream, pool.id};
       if (!own_stream) ledger.add(Ledger::Reason::kExternalStream, facts);
@@ -108,10 +116,11 @@ class Blocks {
   }
 
   static vralloc_status take(size_t bytes, DeviceIndex device, cudaStream_t stream,
-                             vralloc_pool pool, vralloc_block &block) {
-    if (pool == 0) return vralloc_allocate(gpu(device), bytes, stream, &block);
+                             vralloc_pool pool, uint32_t flags, vralloc_block &block) {
+    if (pool == 0 && flags == 0) return vralloc_allocate(gpu(device), bytes, stream, &block);
     auto request = sized<vralloc_request>();
     request.pool = pool;
+    request.flags = flags;
     return vralloc_allocate_with(gpu(device), bytes, stream, &request, &block);
   }
 
@@ -131,11 +140,12 @@ class Blocks {
     return all;
   }
 
-  C10_NOINLINE vralloc_pool uncached_pool(DeviceIndex device) {
+  C10_NOINLINE vralloc_pool made_once(std::atomic<vralloc_pool> &known, DeviceIndex device,
+                                      const char *options) {
     Lock lock(mutex_);
-    vralloc_pool pool = at(device).uncached_pool;
-    if (pool == 0) check(vralloc_pool_create(gpu(device), "strategy:direct", 0, &pool));
-    return at(device).uncached_pool = pool;
+    vralloc_pool pool = known;
+    if (pool == 0) check(vralloc_pool_create(gpu(device), options, 0, &pool));
+    return known = pool;
   }
 
   // The native allocator tells the profiler itself.
@@ -150,21 +160,25 @@ class Blocks {
 
   // Tries the last resorts after a failed allocation, or throws.
   C10_NOINLINE vralloc_block recover(vralloc_status status, size_t bytes, DeviceIndex device,
-                                     cudaStream_t stream, PoolChoice &pool) {
+                                     cudaStream_t stream, uint32_t flags, PoolChoice &pool) {
     if (status != VRALLOC_OUT_OF_MEMORY) check(status);
-    const std::string cause = vralloc_last_error();
+    std::string cause = vralloc_last_error();
     vralloc_block block;
     CUDAAllocator *const native_pools = native.if_started();
     if (native_pools && !at(device).pools.may_be_capturing()) {  // Its frees would ruin a capture.
       native_pools->emptyCache();
-      if (take(bytes, device, stream, pool.handle, block) == VRALLOC_OK) return block;
+      if (take(bytes, device, stream, pool.handle, flags, block) == VRALLOC_OK) return block;
     }
     if (pool.id == kNoPool) {
       for (const PoolChoice &spare : at(device).pools.spares()) {
-        if (take(bytes, device, stream, spare.handle, block) != VRALLOC_OK) continue;
+        if (take(bytes, device, stream, spare.handle, flags, block) != VRALLOC_OK) continue;
         pool = spare;
         return block;
       }
+    }
+    if (flags != 0) {
+      if (take(bytes, device, stream, pool.handle, 0, block) == VRALLOC_OK) return block;
+      cause = vralloc_last_error();
     }
     ++at(device).out_of_memory_errors;
     report_out_of_memory(bytes, device, stream, pool.id);

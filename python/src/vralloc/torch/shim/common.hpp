@@ -43,6 +43,13 @@ inline vralloc_stats stats_of(DeviceIndex device) {
   return stats;
 }
 
+// The pool that `vralloc.Pool.use()` has given this thread, or 0.
+inline vralloc_pool pool_of_thread() {
+  vralloc_pool pool = 0;
+  check(vralloc_pool_route_thread(0, &pool));
+  return vralloc_pool_route_thread(pool, nullptr) == VRALLOC_OK ? pool : 0;
+}
+
 inline size_t total_bytes(DeviceIndex device) {
   auto info = sized<vralloc_device_info>();
   check(vralloc_device_info_get(gpu(device), &info));

@@ -32,10 +32,12 @@ class Pools {
 
   bool may_be_capturing() const { return route_count_ != 0; }
 
+  bool may_have_spares() const { return has_had_spares_.load(std::memory_order_relaxed); }
+
   void retain(MempoolId_t id, std::shared_ptr<CUDAAllocator> source) {
     Lock lock(mutex_);
     if (source && !pools_.count(id)) pools_[id].choice = {id, 0, true};
-    if (retain_locked(id).native) native_.start().createOrIncrefPool(device_, id, std::move(source));
+    if (retain_locked(id, false).native) native_.start().createOrIncrefPool(device_, id, std::move(source));
   }
 
   void release(MempoolId_t id) {
@@ -50,7 +52,8 @@ class Pools {
   // PyTorch does not say whether a route is for a capture, so each is announced as one.
   void begin_route(MempoolId_t id, Filter filter) {
     Lock lock(mutex_);
-    const PoolChoice choice = retain_locked(id);
+    wake_if_asleep(id);
+    const PoolChoice choice = retain_locked(id, true);
     if (choice.native) native_.start().beginAllocateToPool(device_, id, filter);
     check(vralloc_capture_begin(gpu(device_)));
     routes_.push_back({choice, std::move(filter), std::this_thread::get_id()});
@@ -78,6 +81,7 @@ class Pools {
     Pool &pool = existing(id);
     if (spare && pool.choice.native) TORCH_WARN(kNoSpareWarning);
     pool.spare = spare;
+    if (spare) has_had_spares_ = true;
   }
 
   // The pools that other allocations may use as a last resort.
@@ -85,7 +89,7 @@ class Pools {
     Lock lock(mutex_);
     std::vector<PoolChoice> found;
     for (const auto &[id, pool] : pools_) {
-      if (pool.spare && !pool.choice.native) found.push_back(pool.choice);
+      if (pool.spare && !pool.choice.native && !is_asleep(pool.choice)) found.push_back(pool.choice);
     }
     return found;
   }
@@ -141,12 +145,34 @@ class Pools {
     std::thread::id begun_by;
   };
 
-  PoolChoice retain_locked(MempoolId_t id) {
+  static bool is_asleep(const PoolChoice &pool) {
+    auto stats = sized<vralloc_stats>();
+    return vralloc_pool_stats_get(pool.handle, &stats) == VRALLOC_OK && stats.asleep;
+  }
+
+  // It has followed another pool to sleep, of which the code that uses it now may know nothing.
+  void wake_if_asleep(MempoolId_t id) {
+    const auto found = pools_.find(id);
+    if (found == pools_.end() || found->second.choice.native || !is_asleep(found->second.choice)) return;
+    check(vralloc_pool_wake(found->second.choice.handle));
+  }
+
+  // A pool made inside `vralloc.Pool.use()` sleeps with that pool, and other graphs with the default one.
+  void choose_leader(vralloc_pool handle, bool is_for_a_graph) {
+    vralloc_pool leader = pool_of_thread();
+    if ((leader != 0 && vralloc_pool_sleep_with(handle, leader) == VRALLOC_OK) || !is_for_a_graph) return;
+    check(vralloc_pool_default(gpu(device_), &leader));
+    check(vralloc_pool_sleep_with(handle, leader));
+  }
+
+  // A `MemPool` is retained when it is made, so a pool that a route makes is a graph's.
+  PoolChoice retain_locked(MempoolId_t id, bool is_for_a_route) {
     if (!pools_.count(id)) {
       vralloc_pool handle = 0;
       check(vralloc_pool_create(gpu(device_), nullptr, VRALLOC_POOL_GRAPHS, &handle));
       pools_[id].choice = {id, handle, false};
       ids_[handle] = id;
+      choose_leader(handle, is_for_a_route);
     }
     Pool &pool = pools_[id];
     ++pool.users;
@@ -178,6 +204,7 @@ class Pools {
   std::map<vralloc_pool, MempoolId_t> ids_;
   std::vector<Route> routes_;
   std::atomic<size_t> route_count_{0};
+  std::atomic<bool> has_had_spares_{false};
 };
 
 }  // namespace vralloc_torch

@@ -1,4 +1,4 @@
-// The shim's one translation unit, and its one exported function.
+// The shim's one translation unit, and its exported functions.
 
 #include <pthread.h>
 
@@ -40,6 +40,10 @@ void install(SettingsListener listener) {
 
 }  // namespace
 }  // namespace vralloc_torch
+
+extern "C" C10_EXPORT void vralloc_torch_count_pool_scopes(int change) {
+  vralloc_torch::Workspaces::open_scopes += change;
+}
 
 // Returns null, or why it failed.
 extern "C" C10_EXPORT const char *vralloc_torch_install(vralloc_torch::SettingsListener listener) {
