@@ -4,7 +4,6 @@ Each phase puts the other's memory to sleep, so the job fits in the larger of th
 """
 
 import torch
-
 import vralloc
 
 VOCABULARY, WIDTH, BATCH, LENGTH = 1024, 2048, 256, 16

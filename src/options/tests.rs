@@ -28,6 +28,17 @@ fn a_limit_can_be_a_share() {
 }
 
 #[test]
+fn overflow_is_a_size_a_share_or_off_and_never_just_on() {
+    let cap = |text| parse(&format!("overflow:{text}")).map(|options| options.overflow).ok();
+    assert_eq!(
+        [cap("16 GB"), cap("25%")],
+        [Some(Limit::Bytes(16 * GIB)), Some(Limit::Fraction(0.25))]
+    );
+    assert_eq!(["none", "Off", "false", "0", "0GiB", "0%"].map(cap), [Some(Limit::None); 6]);
+    assert_eq!(["true", "on", "1", "16", "unlimited", "-1GiB", "120%"].map(cap), [None; 7]);
+}
+
+#[test]
 fn a_quoted_path_loses_its_quotes_and_keeps_its_commas() {
     for (text, path) in [("record:\"run.vrec\"", "run.vrec"), ("record:'a,limit:1g'", "a,limit:1g")]
     {

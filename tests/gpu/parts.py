@@ -119,17 +119,19 @@ def sanitizer_part() -> Part:
     )
 
 
-def python_part(work: Path) -> Part:
+def python_parts(work: Path) -> list[Part]:
     """Each file is a job, so a framework that is missing fails the part instead of skipping its tests."""
     shim = Job("the shim build", [sys.executable, "-c", "import vralloc.torch; vralloc.torch.install()"])
     # The test of compiling would build a second shim, and needs no GPU.
     chosen = ["-m", "not stand_in", "-k", "not compile_once"]
-    jobs = []
+    jobs: list[Job] = []
+    alone: list[Job] = []
     for file in sorted((ROOT / "tests/python").rglob("test_*.py")):
         name = f"python/{file.parent.name}/{file.stem}"
-        build = shim if file.parent.name == "pytorch" or file.stem == "test_together" else None
-        jobs.append(pytest(work, name, build, file, *chosen, workers=WORKERS.get(file.stem, 0)))
-    return Part("python", 240, jobs)
+        build = shim if file.parent.name in ("pytorch", "alone") or file.stem == "test_together" else None
+        job = pytest(work, name, build, file, *chosen, workers=WORKERS.get(file.stem, 0))
+        (alone if file.parent.name == "alone" else jobs).append(job)
+    return [Part("full", 120, alone, is_alone=True), Part("python", 240, jobs)]
 
 
 def all_parts(work: Path, architecture: str) -> list[Part]:
@@ -139,5 +141,5 @@ def all_parts(work: Path, architecture: str) -> list[Part]:
         *preload_parts(work, architecture),
         cpp_part(work, architecture),
         sanitizer_part(),
-        python_part(work),
+        *python_parts(work),
     ]

@@ -172,6 +172,14 @@ test("a replay that ran out of memory says so", async () => {
   }
 });
 
+test("a replay that overflowed says how much, and marks it on the map", () => {
+  const trace = saved("spike.csv", "op,id,bytes\nalloc,1,67108864\nalloc,2,67108864\n");
+  return withReport(["--limit", "100MiB", "--options", "overflow:1GiB", trace], async (page) => {
+    assert.match(await page.innerText("#figures"), /Peak overflow to the host\s+28(\.0+)?\sMiB/);
+    assert.ok((await pixels(page, "#map", "text")) > 100);
+  });
+});
+
 test("two million calls make a small page that keeps a spike of one call", () => {
   const calls = 2_000_000;
   const round = (index) => `alloc,1,${index === 777_777 ? 2 ** 32 : 512 << index % 14}\nfree,1,\n`;

@@ -70,3 +70,23 @@ fn a_failure_leaves_existing_files_alone() {
     let nowhere = vralloc(&["report", path(&trace), "-o", "/no/such/folder/page.html"]);
     assert_has(&nowhere.err, "cannot write /no/such/folder/page.html");
 }
+
+#[test]
+fn overflow_is_in_the_replay_and_on_the_map_and_its_cap_is_named() {
+    let file = saved("op,id,bytes\nalloc,1,67108864\nalloc,2,67108864\nfree,1\n");
+    let flags = |cap| ["--limit", "100MiB", "--options", cap, path(&file)];
+    let page = report(&flags("overflow:1GiB"));
+    assert_eq!(
+        [&page["history"]["strategies"][0]["peakOverflow"], &page["map"]["overflow"]],
+        [28 << 20; 2]
+    );
+    assert_eq!(page["map"]["onHost"], serde_json::json!([[100 << 20, 128 << 20]]));
+    assert_eq!(page["history"]["strategies"][1]["failedCall"], 2);
+
+    let replay =
+        |cap| vralloc(&[&["replay", "--device", "sim", "--compare"], &flags(cap)[..]].concat());
+    let (ran, capped) = (replay("overflow:1GiB"), replay("overflow:16MiB"));
+    assert_eq!((ran.status, capped.status), (0, 3));
+    assert_has(&ran.out, "Peak overflow");
+    assert_has(&capped.err, "its cap of 16.00 MiB");
+}

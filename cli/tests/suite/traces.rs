@@ -50,3 +50,23 @@ fn efficiency_and_page_moves_stay_within_their_bounds() {
         }
     }
 }
+
+#[test]
+fn overflow_changes_nothing_while_a_trace_fits_and_takes_little_more_than_it_lacks() {
+    const OVERFLOW: [&str; 3] = ["--attach", "--options", "overflow:16GiB"];
+    let recorded = BOUNDS.iter().map(|bounds| bounds.0).filter(|name| !name.starts_with("shapes"));
+    for name in recorded {
+        let (off, on) = (replay(name, &OVERFLOW[..1]), replay(name, &OVERFLOW));
+        for key in
+            ["peak_held_bytes", "page_maps", "page_unmaps", "host_waits", "peak_overflow_bytes"]
+        {
+            assert_eq!(on[key], off[key], "{name}: {key}");
+        }
+        let short = replay(name, &[&OVERFLOW[..], &["--limit", "0.9x"]].concat());
+        let [live, held, limit, overflow] =
+            ["peak_live_bytes", "peak_held_bytes", "limit_bytes", "peak_overflow_bytes"]
+                .map(|key| short[key].as_u64().unwrap());
+        assert!(held <= limit && live - limit <= overflow, "{name}");
+        assert!(overflow <= 2 * (live - limit), "{name}: {overflow} for {}", live - limit);
+    }
+}
