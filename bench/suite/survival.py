@@ -25,9 +25,9 @@ def steps_ms(results: Results, job: str, remedy: str) -> list[float]:
     return compared_steps(results, f"overflow_{job}", REMEDIES[remedy][0], f"{job}_{remedy}")
 
 
-def slowdown(results: Results, job: str, remedy: str) -> Figure:
-    """The whole job's time over its time with room."""
-    return ratio(*(combine(sum, steps_ms(results, job, each)) for each in (remedy, "room")))
+def slowdown(results: Results, job: str, remedy: str, how: Callable[[list[float]], float] = sum) -> Figure:
+    """The sum or median of the job's steps, over that with room."""
+    return ratio(*(combine(how, steps_ms(results, job, each)) for each in (remedy, "room")))
 
 
 def percent_on_fitting_steps(results: Results, job: str, remedy: str, how: Callable[[list[float]], float]) -> Figure:

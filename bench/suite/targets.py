@@ -196,12 +196,14 @@ def survival_targets(results: Results) -> Iterator[Target]:
         yield Target(measure, fitting("llama", "overflow", how), "≤", 2, "{:+.1f}%")
     for job, measure, most in (
         ("llama", "llama_finetune under 28,000 MiB, the whole", 1.6),
-        ("gpt2", "gpt2_pretrain, 4% short in every step", 1.7),
+        ("gpt2", "gpt2_pretrain, 4% short in every step, the whole", 1.7),
     ):
         others = {remedy: survival.slowdown(results, job, remedy) for remedy in ("save_on_cpu", "recompute")}
         best = min(((times, remedy) for remedy, times in others.items() if times), default=None)
         beside = f"{best[0]:.2f}×, {survival.REMEDIES[best[1]][1]}" if best else ""
         yield Target(measure, survival.slowdown(results, job, "overflow"), "≤", most, "{:.2f}×", beside)
+    measure = "gpt2_pretrain, 4% short in every step, the median step"
+    yield Target(measure, survival.slowdown(results, "gpt2", "overflow", median), "≤", 1.7, "{:.2f}×")
     for key, action in (("sleep_ms", "Sleep"), ("wake_ms", "Wake")):
         yield Target(f"{action} of 8 GiB over a plain copy", survival.over_a_copy(results, key), "≤", 2, "{:.2f}×")
 

@@ -207,7 +207,6 @@ bool addresses_are_reserved(const void *start, size_t bytes);
 int page_create(struct page **out, size_t bytes, int device, bool exportable);
 int host_page_create(struct page **out, size_t bytes);
 bool page_is_on_host(const struct page *page);
-int page_grant_cpu(void *start, size_t bytes);
 int page_release(struct page *page);
 int page_map(void *start, size_t bytes, size_t offset, struct page *page);
 int page_unmap(void *start, size_t bytes);

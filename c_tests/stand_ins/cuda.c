@@ -82,9 +82,9 @@ static int create_page(struct page **out, size_t bytes, const page_kind *kind) {
 
 static int set_access(void *start, size_t bytes, const access_grant *grants, size_t count) {
   for (size_t i = 0; i < count; i++) {
-    location where = grants[i].location;
-    TRY(where.type == ON_DEVICE ? page_grant(start, bytes, where.id, grants[i].flags == READ_WRITE)
-                                : AND(check_host(where), page_grant_cpu(start, bytes)));
+    if (grants[i].location.type != ON_DEVICE)
+      violation("the CPU is given access to a page, after which memsets fail and copies may crash");
+    TRY(page_grant(start, bytes, grants[i].location.id, grants[i].flags == READ_WRITE));
   }
   return SUCCESS;
 }

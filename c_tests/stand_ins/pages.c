@@ -172,14 +172,6 @@ int page_grant(void *start, size_t bytes, int device, bool granted) {
   return SUCCESS;
 }
 
-int page_grant_cpu(void *start, size_t bytes) {
-  int count = count_mappings(start, bytes);
-  for (struct region *region = region_at(start); count--; region++)
-    if (!region->page->on_host) return INVALID_VALUE;
-  process_usage.cpu_grants++;
-  return SUCCESS;
-}
-
 /* The descriptor is the store, opened anew. Its position says which page is meant: the page's
  * offset, which is whole granules, plus its size in granules and its device. */
 int page_export(int *fd, struct page *page) {

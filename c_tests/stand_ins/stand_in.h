@@ -33,7 +33,7 @@ void stand_in_delay(const char *call, unsigned microseconds);
 struct stand_in_usage {
   uint64_t device_bytes, contexts;                     /* of one device */
   uint64_t pinned_bytes, address_bytes, pages, events; /* of the process */
-  uint64_t host_page_bytes, cpu_grants;
+  uint64_t host_page_bytes;
 };
 struct stand_in_usage stand_in_usage(int device);
 

@@ -43,13 +43,20 @@ TEST(a_block_that_overflows_keeps_its_data_and_comes_back_with_it, WITH_HOST_PAG
   if (stand_in.usage) EQUAL(stand_in.usage(0).host_page_bytes, 0);
 }
 
-TEST(the_cpu_can_read_what_a_query_calls_host_memory, WITH_HOST_PAGES) {
+TEST(memsets_and_pageable_copies_cross_from_the_device_to_the_host, WITH_HOST_PAGES) {
+  int (*set)(void *, unsigned char, size_t) = target_symbol("cuMemsetD8_v2");
   vralloc_block block = allocate_in(pool_create("limit:2MiB,overflow:8MiB", 0), 6 * MIB, NULL);
-  char written = 42;
-  copy(last_byte(block), &written, 1);
+  char *pageable = malloc(block.size);
+  EQUAL(set(block.ptr, 7, block.size), 0);
+  copy(pageable, block.ptr, block.size);
   target_finish();
-  EQUAL(*last_byte(block), written);
-  if (stand_in.usage) EQUAL(stand_in.usage(0).cpu_grants, 1);
+  CHECK(pageable[0] == 7 && pageable[block.size - 1] == 7);
+  memset(pageable, 8, block.size);
+  copy(block.ptr, pageable, block.size);
+  copy(pageable, last_byte(block), 1);
+  target_finish();
+  EQUAL(pageable[0], 8);
+  free(pageable);
 }
 
 TEST(host_pages_are_reused_in_stream_order_and_by_no_other_stream, WITH_HOST_PAGES) {
@@ -160,5 +167,5 @@ TEST(a_container_that_refuses_numa_nodes_still_overflows, WITH_HOST_PAGES | ON_S
   stand_in.set("MEMORY_MIB", 64);
   OK(vralloc_configure("overflow:64MiB"));
   fill(allocate(80 * MIB, NULL), 1, NULL);
-  EQUAL(stand_in.usage(0).cpu_grants, 1);
+  EQUAL(stand_in.usage(0).host_page_bytes, 20 * MIB);
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::describe::{RangeInfo, describe_block, find_block};
 use super::fencing::{self, Poll};
 use super::parts::Parts;
-use super::{tidy, trim};
+use super::trim;
 use crate::driver::CaptureStatus;
 use crate::error::{Result, unless_exiting};
 use crate::heap::{FreeOrder, Notes, Order, StreamCheck};
@@ -135,10 +135,6 @@ pub fn carefully(
         if !(Arc::ptr_eq(&stream, &own_stream) && follow_stream(parts, ended, &stream)) {
             holds.extend(parts.streams.hold_work(&stream, pool.options().no_stream_fence));
         }
-    }
-    if has_overflowed {
-        // For what earlier blocks left. What the driver refuses is offered again later.
-        let _ = tidy::heaps(parts, &[index], Poll::Thorough);
     }
     // A wake may be swapping the pages under it.
     let contents = has_overflowed.then(|| pool.lock_contents());

@@ -48,7 +48,9 @@ pub fn check_support(parts: &Parts, strategy: &Strategy) -> Result<()> {
 pub fn allocate(parts: &Parts, request: &Request) -> Result<Block> {
     let pool = parts.pools.choose(request.pool, request.stream)?;
     trim::other_pools(parts, &pool)?;
-    free_others_host_pages(parts, request)?;
+    // It finds the host pages that other streams have finished with. What the driver refuses is
+    // offered again at the next trim.
+    let _ = tidy::heaps(parts, &parts.pools.heaps_of(pool.id()), fencing::Poll::Thorough);
     let headroom = Reach::of(parts, &pool, request).headroom;
     if let Supplied::Block(block) = attempt(parts, request, headroom)? {
         return Ok(block);
@@ -66,17 +68,6 @@ pub fn allocate(parts: &Parts, request: &Request) -> Result<Block> {
             Supplied::Short { cause, .. } => Err(cause),
         },
     }
-}
-
-/// Makes idle the host pages that other streams have finished with. Its own it takes as they lie.
-fn free_others_host_pages(parts: &Parts, request: &Request) -> Result<()> {
-    let route = route_for_overflow(parts, request)?;
-    let mut others = parts.pools.heaps_of(route.pool().id());
-    others.retain(|&index| index != route.index() || !route.is_in_order());
-    route.end();
-    // What the driver refuses is offered again at the next trim.
-    let _ = tidy::heaps(parts, &others, fencing::Poll::Thorough);
-    Ok(())
 }
 
 fn attempt(parts: &Parts, request: &Request, headroom: u64) -> Result<Supplied> {

@@ -4,26 +4,29 @@ use super::parts::{Parts, Turn};
 use crate::heap::Idle;
 use crate::memory::{Extent, Return};
 use crate::pools::{HeapGuard, HeapId};
-use crate::units::Span;
 
-/// The old mappings of device pages that the heap's stream had passed at the last poll.
+/// The old mappings that the heap's stream had passed at the last poll.
 pub fn passed_mappings(_turn: &Turn<'_>, heap: &mut HeapGuard<'_>) -> Vec<Return> {
     let (leftovers, timeline) = heap.leftovers_mut();
     let spans = leftovers.take_passed_mappings(timeline);
-    spans.into_iter().map(|span| unmapping(heap, span)).collect()
+    let (pool, context) = (heap.pool().budget(), &heap.stream().context);
+    let unmap = |span| Return {
+        span,
+        memory: None,
+        is_mapped: true,
+        pool: pool.clone(),
+        context: context.clone(),
+    };
+    spans.into_iter().map(unmap).collect()
 }
 
-/// Likewise the host pages of freed blocks, and their old mappings.
-pub fn passed_on_host(parts: &Parts, _turn: &Turn<'_>, heap: &mut HeapGuard<'_>) -> Vec<Return> {
+/// Those, and likewise the host pages of freed blocks.
+pub fn passed_leftovers(parts: &Parts, turn: &Turn<'_>, heap: &mut HeapGuard<'_>) -> Vec<Return> {
+    let mut returns = passed_mappings(turn, heap);
     let (leftovers, timeline) = heap.leftovers_mut();
-    let (spans, extents) = leftovers.take_passed_on_host(timeline);
-    let mappings = spans.into_iter().map(|span| unmapping(heap, span));
-    mappings.chain(extents.into_iter().map(|extent| returned(parts, heap, extent))).collect()
-}
-
-fn unmapping(heap: &HeapGuard<'_>, span: Span) -> Return {
-    let (pool, context) = (heap.pool().budget().clone(), heap.stream().context.clone());
-    Return { span, memory: None, is_mapped: true, pool, context }
+    let extents = leftovers.take_passed_host_pages(timeline);
+    returns.extend(extents.into_iter().map(|extent| returned(parts, heap, extent)));
+    returns
 }
 
 /// `extent` has just left `heap`, for the driver.

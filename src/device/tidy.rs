@@ -3,7 +3,7 @@
 
 use super::fencing::{self, Poll};
 use super::parts::{Parts, Turn};
-use super::returning::{passed_mappings, passed_on_host, returned};
+use super::returning::{passed_leftovers, returned};
 use crate::error::Result;
 use crate::heap::Order;
 use crate::memory::Return;
@@ -33,7 +33,7 @@ pub fn heaps(parts: &Parts, indices: &[usize], poll: Poll) -> Result<()> {
 
 fn one_heap(parts: &Parts, turn: &Turn<'_>, index: usize, poll: Poll) -> Vec<Return> {
     fencing::poll_pending(parts, index, poll);
-    if poll == Poll::Thorough || parts.pools.heaps().lock(index).has_leftovers_due() {
+    if poll == Poll::Thorough || !parts.pools.heaps().lock(index).leftovers().is_empty() {
         fencing::poll_timeline(parts, index);
     }
     let mut heap = parts.pools.heaps().open(index);
@@ -51,10 +51,7 @@ fn one_heap(parts: &Parts, turn: &Turn<'_>, index: usize, poll: Poll) -> Vec<Ret
     if heap.order() == Order::Orphan {
         heap.shed_overflow(Span::EVERYTHING);
     }
-    let mut returns = passed_mappings(turn, &mut heap);
-    if poll == Poll::Thorough || !heap.keeps_leftovers_on_host() {
-        returns.extend(passed_on_host(parts, turn, &mut heap));
-    }
+    let returns = passed_leftovers(parts, turn, &mut heap);
     let is_spent = heap.is_spent();
     drop(heap);
     if is_spent {

@@ -7,7 +7,7 @@ use crossbeam_utils::Backoff;
 
 use super::fencing::{self, Poll};
 use super::parts::Parts;
-use super::returning::{passed_mappings, passed_on_host, returned, take_for_driver};
+use super::returning::{passed_leftovers, returned, take_for_driver};
 use super::{draining, tidy};
 use crate::error::Result;
 use crate::heap::{Idle, Looker, Order};
@@ -145,8 +145,7 @@ pub fn dismantle(parts: &Parts) -> Result<()> {
     let mut returns = Vec::new();
     for mut heap in parts.pools.heaps().each() {
         heap.abandon_work();
-        returns.extend(passed_mappings(&turn, &mut heap));
-        returns.extend(passed_on_host(parts, &turn, &mut heap));
+        returns.extend(passed_leftovers(parts, &turn, &mut heap));
         let extents = heap.remove_everything();
         returns.extend(extents.into_iter().map(|extent| returned(parts, &heap, extent)));
     }

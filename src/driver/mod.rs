@@ -187,12 +187,10 @@ pub trait Driver: Send + Sync {
     /// Removes exactly one mapping, which no queued work uses.
     fn unmap(&self, span: Span) -> Result<()>;
 
-    /// Creates a page of locked host memory near `device`, which is then used like any other.
+    /// Creates a page of locked host memory near `device`, which is then used like any other. The
+    /// CPU must get no access to it: CUDA 13.0 would then refuse memsets there, and crash in a copy
+    /// that also covers a device page.
     fn create_host_page(&self, _device: u32, _bytes: u64) -> Result<PageHandle> {
-        no_host_pages()
-    }
-    /// Lets the CPU use `span`: whole mappings of host pages that were made for `device`.
-    fn grant_cpu_access(&self, _span: Span, _device: u32) -> Result<()> {
         no_host_pages()
     }
     /// How much more host memory may be locked, beside the `held` bytes of host pages. Needs no

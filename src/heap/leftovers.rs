@@ -12,8 +12,6 @@ pub struct Leftovers {
     mappings: Vec<(Span, Stamp)>,
     /// The overflow pages of freed blocks.
     host_pages: Vec<(Extent, Stamp)>,
-    /// Where such pages were, before a later block took them.
-    host_mappings: Vec<(Span, Stamp)>,
 }
 
 fn take_passed<T>(stamped: &mut Vec<(T, Stamp)>, timeline: &Timeline) -> Vec<T> {
@@ -22,16 +20,11 @@ fn take_passed<T>(stamped: &mut Vec<(T, Stamp)>, timeline: &Timeline) -> Vec<T> 
 
 impl Leftovers {
     pub fn is_empty(&self) -> bool {
-        !self.has_device_mappings() && self.host_pages.is_empty() && self.host_mappings.is_empty()
-    }
-
-    pub fn has_device_mappings(&self) -> bool {
-        !self.mappings.is_empty()
+        self.mappings.is_empty() && self.host_pages.is_empty()
     }
 
     pub fn bytes(&self) -> u64 {
-        let mappings = self.mappings.iter().chain(&self.host_mappings);
-        mappings.map(|(span, _)| span.len).sum::<u64>() + self.host_page_bytes()
+        self.mappings.iter().map(|(span, _)| span.len).sum::<u64>() + self.host_page_bytes()
     }
 
     pub fn host_page_bytes(&self) -> u64 {
@@ -42,10 +35,6 @@ impl Leftovers {
         self.mappings.push((span, stamp));
     }
 
-    pub fn add_host_mapping(&mut self, span: Span, stamp: Stamp) {
-        self.host_mappings.push((span, stamp));
-    }
-
     pub fn add_host_pages(&mut self, extents: impl IntoIterator<Item = Extent>, stamp: Stamp) {
         self.host_pages.extend(extents.into_iter().map(|extent| (extent, stamp)));
     }
@@ -54,11 +43,8 @@ impl Leftovers {
         take_passed(&mut self.mappings, timeline)
     }
 
-    pub fn take_passed_on_host(&mut self, timeline: &Timeline) -> (Vec<Span>, Vec<Extent>) {
-        (
-            take_passed(&mut self.host_mappings, timeline),
-            take_passed(&mut self.host_pages, timeline),
-        )
+    pub fn take_passed_host_pages(&mut self, timeline: &Timeline) -> Vec<Extent> {
+        take_passed(&mut self.host_pages, timeline)
     }
 
     /// Host pages that come to `most` at most, longest first, for the heap's own stream.

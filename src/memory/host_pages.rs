@@ -92,14 +92,13 @@ impl OnHost {
         })
     }
 
-    /// Whether it has mapped pages for overflow.
-    pub(super) fn map(&mut self, driver: &dyn Driver, start: Address, devices: &[u32]) -> bool {
-        let Some(first) = self.spans_from(start).nth(self.mapped) else { return false };
+    /// As far as the driver allows.
+    pub(super) fn map(&mut self, driver: &dyn Driver, start: Address, devices: &[u32]) {
+        let Some(first) = self.spans_from(start).nth(self.mapped) else { return };
         let rest: Vec<Page> = self.pages[self.mapped..].iter().map(HostPage::page).collect();
         if map_side_by_side(driver, first.start, &rest, devices).is_ok() {
             self.mapped = self.pages.len();
         }
-        self.is_mapped() && self.pages[0].purpose == Purpose::Overflow
     }
 
     pub(super) fn unmap(&mut self, driver: &dyn Driver, start: Address) -> Result<()> {
@@ -242,13 +241,6 @@ impl HostPages {
         for budget in [&self.budget, pool] {
             budget.shift_host_bytes(change, purpose == Purpose::Overflow);
         }
-    }
-
-    /// A pointer query calls these pages host memory, and some libraries then read them with the
-    /// CPU. Kernels need none of this, so a refusal is no failure. Sleeping pages go without, since
-    /// it takes longer than their copy.
-    pub(super) fn open_to_cpu(&self, span: Span) {
-        let _ = self.driver.grant_cpu_access(span, self.device);
     }
 
     /// Takes back pages that no queued work uses.

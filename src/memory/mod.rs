@@ -248,9 +248,7 @@ impl Memory {
 
     /// Maps `pages` at `span`, as far as the driver allows. Their contents are safe either way.
     pub fn map_host_pages(&self, span: Span, pages: &mut OnHost) {
-        if pages.map(&*self.driver, span.start, &self.accessors()) {
-            self.host_pages.open_to_cpu(span);
-        }
+        pages.map(&*self.driver, span.start, &self.accessors());
     }
 
     /// `make_way` runs once the new pages exist, so that a lack of memory changes nothing.
@@ -287,11 +285,7 @@ impl Memory {
             };
             Extent { span, class, backing, has_moved: index < moved.len() }
         });
-        let extents: Vec<Extent> = extents.collect();
-        if let Some(first) = extents.get(first_on_host) {
-            self.host_pages.open_to_cpu(Span::between(first.span.start, end));
-        }
-        Ok(extents)
+        Ok(extents.collect())
     }
 
     /// Removes the mappings of `extents`, device pages side by side, and keeps their addresses. A

@@ -130,19 +130,6 @@ impl Slot {
         is_marked && (self.order() == Order::Orphan || matches!(self.key, HeapKey::Overflow(_)))
     }
 
-    /// Unmapping host pages takes as long as a kernel's two passes over them. So a heap that goes on
-    /// serving leaves that to its next free of such a block, when the GPU is busy with just that.
-    pub fn keeps_leftovers_on_host(&self) -> bool {
-        self.is_reachable && !self.pool.is_released() && !matches!(self.key, HeapKey::Overflow(_))
-    }
-
-    pub fn has_leftovers_due(&self) -> bool {
-        match self.keeps_leftovers_on_host() {
-            true => self.leftovers().has_device_mappings(),
-            false => !self.leftovers().is_empty(),
-        }
-    }
-
     pub fn void_shortcuts(&mut self) {
         self.generation = self.generation.wrapping_add(1);
     }
@@ -276,7 +263,7 @@ impl Slot {
         let awaits_graphs =
             self.order() == Order::Graph && (!self.pool.is_for_graphs() || self.pool.is_released());
         !self.pending().is_empty()
-            || self.has_leftovers_due()
+            || !self.leftovers().is_empty()
             || is_leftover
             || awaits_graphs
             || self.is_spent()

@@ -31,7 +31,6 @@ fn only_the_missing_pages_come_from_the_host_and_they_come_last() {
     let block = rig.allocate(160 * MIB, LEGACY);
     assert_eq!(on_host(&rig, Span { len: 128 * MIB, ..block }), 0);
     assert_eq!((on_host(&rig, block), figures(&rig)), (32 * MIB, [256, 32, 32]));
-    assert_eq!(rig.calls("grant_cpu_access"), 1);
     rig.assert_sound();
 }
 

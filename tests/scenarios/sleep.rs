@@ -23,8 +23,8 @@ fn later_cycles_reuse_the_host_pages_though_the_pool_changes() {
     };
     let (mut most, made) = cycle();
     assert_eq!(cycle(), (most, made));
-    for index in 0..40 {
-        rig.free(std::mem::replace(&mut blocks[index], allocate()));
+    for block in &mut blocks[..40] {
+        rig.free(std::mem::replace(block, allocate()));
         most = most.max(cycle().0);
     }
     assert!(rig.sim.host_page_bytes() < most + most / 8);

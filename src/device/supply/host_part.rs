@@ -45,7 +45,7 @@ impl HostPart {
     /// Follows their mapping under the new block.
     pub fn list_old_mappings(&self, heap: &mut HeapGuard<'_>) {
         for (extent, stamp) in &self.reused {
-            heap.leftovers_mut().0.add_host_mapping(extent.span, *stamp);
+            heap.leftovers_mut().0.add_mapping(extent.span, *stamp);
         }
     }
 

@@ -59,13 +59,13 @@ pub fn location(device: u32) -> CUmemLocation {
 }
 
 /// The NUMA node nearest to the device. A machine without NUMA reports -1, and accepts 0.
-pub fn host_location(api: &Api, device: u32) -> CUmemLocation {
+fn host_location(api: &Api, device: u32) -> CUmemLocation {
     let node = attribute(api, device, Attribute::CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID) as i32;
     CUmemLocation { type_: CUmemLocationType::CU_MEM_LOCATION_TYPE_HOST_NUMA, id: node.max(0) }
 }
 
 /// Some containers refuse every node by name. From CUDA 13 on, the driver can choose instead.
-pub const ANYWHERE_ON_HOST: CUmemLocation =
+const ANYWHERE_ON_HOST: CUmemLocation =
     CUmemLocation { type_: CUmemLocationType::CU_MEM_LOCATION_TYPE_HOST, id: 0 };
 
 pub fn create_host_page(api: &Api, device: u32, bytes: u64) -> Result<PageHandle> {

@@ -11,7 +11,7 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use cudarc::driver::sys::{self, CUgraph, CUmemLocation, CUresult, CUstreamCaptureStatus};
+use cudarc::driver::sys::{self, CUgraph, CUresult, CUstreamCaptureStatus};
 
 use self::api::Api;
 use self::device::Device;
@@ -76,13 +76,6 @@ impl CudaDriver {
     fn copy(&self, to: u64, from: u64, bytes: usize) -> Result<()> {
         let transfer = Transfer { from: Address(from), to: Address(to), len: bytes as u64 };
         self.copy_all(&[transfer], &mut || ())
-    }
-
-    fn set_access(&self, span: Span, to: impl IntoIterator<Item = CUmemLocation>) -> Result<()> {
-        let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-        let read_write = |location| sys::CUmemAccessDesc { location, flags };
-        let access: Vec<_> = to.into_iter().map(read_write).collect();
-        self.call(|api| api.cuMemSetAccess(span.start.0, span.len, access.as_ptr(), access.len()))
     }
 }
 
@@ -282,7 +275,12 @@ impl Driver for CudaDriver {
     }
 
     fn grant_access(&self, span: Span, devices: &[u32]) -> Result<()> {
-        self.set_access(span, devices.iter().copied().map(device::location))
+        let read_write = |&device: &u32| sys::CUmemAccessDesc {
+            location: device::location(device),
+            flags: sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+        };
+        let access: Vec<_> = devices.iter().map(read_write).collect();
+        self.call(|api| api.cuMemSetAccess(span.start.0, span.len, access.as_ptr(), access.len()))
     }
 
     fn unmap(&self, span: Span) -> Result<()> {
@@ -291,11 +289,6 @@ impl Driver for CudaDriver {
 
     fn create_host_page(&self, device: u32, bytes: u64) -> Result<PageHandle> {
         device::create_host_page(&self.api, device, bytes)
-    }
-
-    fn grant_cpu_access(&self, span: Span, device: u32) -> Result<()> {
-        self.set_access(span, [device::host_location(&self.api, device)])
-            .or_else(|_| self.set_access(span, [device::ANYWHERE_ON_HOST]))
     }
 
     /// On a stream of its own: the legacy stream would wait for other work and ruin captures.

@@ -281,12 +281,6 @@ impl Driver for Sim {
         state.memory.create(Home::HostPages, bytes)
     }
 
-    fn grant_cpu_access(&self, span: Span, _device: u32) -> Result<()> {
-        let mut state = self.entered_call("grant_cpu_access")?;
-        let is_on_host = state.memory.host_page_bytes_under(span) == span.len;
-        state.require(is_on_host, "the CPU was given access to device memory")
-    }
-
     fn host_room(&self, _held: u64) -> u64 {
         let state = self.infallible_call("host_room");
         state.host_bytes.unwrap_or(u64::MAX).saturating_sub(state.memory.held(Home::HostPages))
