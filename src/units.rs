@@ -73,6 +73,20 @@ impl Span {
         self.start <= address && address < self.end()
     }
 
+    pub fn covers(self, other: Span) -> bool {
+        self.start <= other.start && other.end() <= self.end()
+    }
+
+    /// Spans of these lengths, one after another.
+    pub fn side_by_side(
+        start: Address,
+        lens: impl IntoIterator<Item = u64>,
+    ) -> impl Iterator<Item = Span> {
+        lens.into_iter().scan(start, |next, len| {
+            Some(Span { start: std::mem::replace(next, *next + len), len })
+        })
+    }
+
     pub fn overlaps(self, other: Span) -> bool {
         self.start < other.end() && other.start < self.end()
     }

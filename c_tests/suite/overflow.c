@@ -150,6 +150,18 @@ TEST(sleeping_blocks_can_be_read_and_written, WITH_HOST_PAGES) {
   verify(changed, 2, stream);
 }
 
+TEST(blocks_wake_with_their_contents_between_others_that_were_freed_asleep, PAGES) {
+  vralloc_pool pool = pool_create(NULL, 0);
+  vralloc_block blocks[7];
+  for (int i = 0; i < 7; i++) fill(blocks[i] = allocate_in(pool, 5 * MIB, NULL), i, NULL);
+  OK(vralloc_pool_sleep(pool, 0));
+  for (int i = 0; i < 7; i++)
+    if (i % 3 != 1) OK(vralloc_free(blocks[i].ptr));
+  OK(vralloc_pool_wake(pool));
+  COMPARE(reserved(), <, 30 * MIB);
+  for (int i = 1; i < 7; i += 3) verify(blocks[i], i, NULL);
+}
+
 TEST(without_host_pages_overflow_is_refused_and_sleep_copies, PAGES | ON_STAND_IN) {
   stand_in.set("HOST_PAGES", 0);
   vralloc_pool pool = pool_create(NULL, 0), refused;

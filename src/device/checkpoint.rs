@@ -15,7 +15,7 @@ use crate::units::{Address, MAX_REQUEST, MIN_ALIGNMENT, Span, StreamHandle};
 pub type SavedBlock = (Address, u64);
 
 pub fn save(parts: &Parts, id: PoolId) -> Result<Vec<SavedBlock>> {
-    parts.pools.with_all_heaps(id, |_, heaps| {
+    parts.pools.with_all_heaps(&*parts.pools.get(id)?, |_, heaps| {
         let ranges = heaps.iter().flat_map(|heap| ranges_of(parts, heap));
         let live = ranges.filter(|range| range.state == RangeState::Live);
         Ok(live.map(|range| (range.span.start, range.requested)).collect())
@@ -33,12 +33,12 @@ pub fn restore(parts: &Parts, id: PoolId, saved: &[SavedBlock]) -> Result<[Vec<R
             || heap.pending().passing_holds().next().is_some()
             || !heap.notes().is_empty()
     };
-    if parts.pools.with_all_heaps(id, |_, heaps| Ok(heaps.iter().any(has_other_users)))? {
+    if parts.pools.with_all_heaps(&pool, |_, heaps| heaps.iter().any(has_other_users)) {
         parts.drain(&parts.all_contexts())?;
     }
     // A heap that is growing has a hole set aside, which a saved block may lie in.
     let turn = parts.turns.alone();
-    let changes = parts.pools.with_all_heaps(id, |_, heaps| {
+    let changes = parts.pools.with_all_heaps(&pool, |_, heaps| -> Result<_> {
         let targets = locate(heaps, saved)?;
         let kept: HashSet<&SavedBlock> = saved.iter().collect();
         let freed = heaps.iter_mut().flat_map(|heap| free_all_but(parts, heap, &kept)).collect();

@@ -264,6 +264,11 @@ impl Device {
         if let Some(pool) = self.parts.pools.release(id)? {
             // The reference is gone either way; what the driver refuses is offered again later.
             let _ = trim::released_pool(&self.parts, &pool);
+            // Nothing else would wake those that it put to sleep.
+            let mut followers = self.parts.pools.followers_of(id);
+            followers
+                .retain(|pool| self.parts.pools.with_sleep_state(pool.id(), |is_asleep| is_asleep));
+            let _ = wake::wake_pools(&self.parts, &followers);
         }
         Ok(())
     }

@@ -16,6 +16,7 @@ use crate::driver::host_memory;
 use crate::driver::system::warn;
 use crate::error::{Error, Result};
 use crate::heap::Order;
+use crate::memory::IdleHostPages;
 use crate::options::Limit;
 use crate::policy::tuning::UNUSABLE_TAIL;
 use crate::policy::{Effort, Strategy};
@@ -60,7 +61,7 @@ pub fn allocate(parts: &Parts, request: &Request) -> Result<Block> {
     let wait = Duration::from_millis(pool.options().oom_wait_ms);
     trim::everything(parts, Patience { wait, accepts_race: true, may_drain: true })?;
     parts.memory.wait_for_returns();
-    parts.memory.release_idle_host_pages(None)?;
+    parts.memory.release_idle_host_pages(IdleHostPages::ForOverflow)?;
     match attempt(parts, request, headroom)? {
         Supplied::Block(block) => Ok(block),
         Supplied::Short { .. } => match attempt(parts, request, UNUSABLE_TAIL)? {

@@ -41,7 +41,7 @@ impl Swapper<'_> {
 }
 
 pub fn sleep(parts: &Parts, id: PoolId, keeps_contents: bool) -> Result<()> {
-    sleep_pool(parts, id, keeps_contents)?;
+    sleep_pool(parts, parts.pools.get(id)?, keeps_contents)?;
     for follower in parts.pools.followers_of(id) {
         // The caller did not name it, so it keeps its contents, and stays awake if it cannot sleep.
         match sleep_pool(parts, follower, true) {
@@ -54,8 +54,7 @@ pub fn sleep(parts: &Parts, id: PoolId, keeps_contents: bool) -> Result<()> {
     Ok(())
 }
 
-fn sleep_pool(parts: &Parts, id: PoolId, keeps_contents: bool) -> Result<()> {
-    let pool = parts.pools.get(id)?;
+fn sleep_pool(parts: &Parts, pool: Arc<Pool>, keeps_contents: bool) -> Result<()> {
     if !pool.strategy().has_pages() {
         return Err(Error::unsupported("only a pool with the strategy pages can sleep"));
     }
@@ -63,7 +62,7 @@ fn sleep_pool(parts: &Parts, id: PoolId, keeps_contents: bool) -> Result<()> {
     let drained = parts.drain(&parts.all_contexts());
     let emptied = drained.and_then(|()| trim::device_memory(parts, Some(pool.clone()), 0));
     let _contents = pool.lock_contents();
-    let heaps = parts.pools.with_all_heaps(id, |is_asleep, heaps| {
+    let heaps = parts.pools.with_all_heaps(&pool, |is_asleep, heaps| {
         if emptied.is_err() {
             // Another thread may have put pages to sleep, or woken them, meanwhile.
             *is_asleep &= was_asleep || heaps.iter().any(|heap| heap.extents().asleep_bytes() > 0);
@@ -84,7 +83,7 @@ fn sleep_pool(parts: &Parts, id: PoolId, keeps_contents: bool) -> Result<()> {
 /// asleep already.
 fn stop_serving(parts: &Parts, pool: &Pool) -> Result<bool> {
     let contents = pool.lock_contents();
-    let (was_asleep, heaps) = parts.pools.with_all_heaps(pool.id(), |is_asleep, heaps| {
+    let (was_asleep, heaps) = parts.pools.with_all_heaps(pool, |is_asleep, heaps| {
         let is_shared = |heap: &HeapGuard<'_>| {
             heap.extents().has_anchors()
                 || heap.notes().values().any(|notes| notes.export.is_some())

@@ -11,7 +11,7 @@ use super::returning::{passed_leftovers, returned, take_for_driver};
 use super::{draining, tidy};
 use crate::error::Result;
 use crate::heap::{Idle, Looker, Order};
-use crate::memory::Budget;
+use crate::memory::{Budget, IdleHostPages};
 use crate::order::Hold;
 use crate::policy::tuning::{GRAPH_NOTICE, PLAIN_FREE_WAIT, POLL_PAUSE, RELEASE_WAIT, TRIM_WAIT};
 use crate::policy::{Readiness, Reuse};
@@ -63,8 +63,9 @@ enum Goal<'a> {
 /// zero, idle host pages go too.
 pub fn trim(parts: &Parts, pool: Option<Arc<Pool>>, keep: u64) -> Result<()> {
     device_memory(parts, pool.clone(), keep)?;
-    let budget = pool.as_deref().map(Pool::budget);
-    if keep == 0 { parts.memory.release_idle_host_pages(budget) } else { Ok(()) }
+    let which =
+        pool.as_deref().map_or(IdleHostPages::All, |pool| IdleHostPages::OfPool(pool.budget()));
+    if keep == 0 { parts.memory.release_idle_host_pages(which) } else { Ok(()) }
 }
 
 /// Like [`trim`], but idle host pages stay.
@@ -88,11 +89,12 @@ pub fn everything(parts: &Parts, patience: Patience) -> Result<()> {
     reclaim(parts, Goal::Device { keep: 0 }, patience)
 }
 
-/// Gives back what the device is known to have finished with, in all pools but `own`.
+/// Gives back the idle memory of all pools but `own`.
 pub fn other_pools(parts: &Parts, own: &Pool) -> Result<()> {
     let others = parts.pools.all().into_iter().filter(|pool| pool.id() != own.id());
     let mut holding = others.filter(|pool| pool.budget().reserved() > 0);
-    holding.try_for_each(|pool| reclaim(parts, Goal::Pool { pool: &pool, keep: 0 }, Patience::NONE))
+    let patience = Patience::of(TRIM_WAIT.min(Duration::from_millis(own.options().oom_wait_ms)));
+    holding.try_for_each(|pool| reclaim(parts, Goal::Pool { pool: &pool, keep: 0 }, patience))
 }
 
 /// Like [`device_memory`] for the whole device, but it never waits for the device to drain, which
@@ -103,15 +105,14 @@ pub fn gently(parts: &Parts, keep: u64) -> Result<()> {
 
 /// Gives back what idle streams have finished with. The rest goes as later calls find it finished.
 pub fn released_pool(parts: &Parts, pool: &Pool) -> Result<()> {
-    reclaim(parts, Goal::Pool { pool, keep: 0 }, Patience::OF_A_RELEASE)?;
-    parts.memory.release_idle_host_pages(Some(pool.budget()))
+    pool.budget().retire();
+    parts.memory.release_idle_host_pages(IdleHostPages::OfPool(pool.budget()))?;
+    reclaim(parts, Goal::Pool { pool, keep: 0 }, Patience::OF_A_RELEASE)
 }
 
 /// The same for one heap of a released pool, which has just lost its last block.
 pub fn released_heap(parts: &Parts, heap: usize) -> Result<()> {
-    let pool = parts.pools.heaps().lock(heap).pool().clone();
-    reclaim(parts, Goal::Heap(heap), Patience::OF_A_RELEASE)?;
-    parts.memory.release_idle_host_pages(Some(pool.budget()))
+    reclaim(parts, Goal::Heap(heap), Patience::OF_A_RELEASE)
 }
 
 /// Follows a free of the block at `newest` that has left the heap with a [`cache_excess`].

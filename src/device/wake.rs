@@ -1,64 +1,96 @@
 //! Putting device pages back under a pool's blocks, whether they sleep or have overflowed.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use super::parts::Parts;
 use super::sleep::Swapper;
 use super::trim;
 use crate::driver::Transfer;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::heap::Order;
 use crate::memory::{Backing, Extent, Parked};
-use crate::pools::{HeapGuard, HeapId, PoolId};
-use crate::units::{Address, Size, Span};
+use crate::pools::{HeapGuard, HeapId, Pool, PoolId};
+use crate::units::{Address, GRANULE, Size, Span};
+
+/// What one pass over a pool swaps.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Pass {
+    /// Sleeping pages, but for those whose blocks have all been freed meanwhile.
+    UsedAsleep,
+    /// All sleeping pages, after which the pool is awake.
+    AllAsleep,
+    Overflowed,
+}
 
 pub fn wake(parts: &Parts, id: PoolId) -> Result<()> {
-    wake_pool(parts, id)?;
-    parts.pools.followers_of(id).into_iter().try_for_each(|follower| {
-        match wake_pool(parts, follower) {
-            // It has just been released.
-            Err(error) if error.kind() == ErrorKind::InvalidArgument => Ok(()),
-            outcome => outcome,
+    let leader = parts.pools.get(id)?;
+    wake_pools(parts, &[vec![leader], parts.pools.followers_of(id)].concat())
+}
+
+/// What sleeps comes first, since a pool serves no request until all of that is back.
+pub fn wake_pools(parts: &Parts, pools: &[Arc<Pool>]) -> Result<()> {
+    let is_on_host = |extent: &Extent| extent.backing.on_host().is_some();
+    // Kernels may be using host pages.
+    if pools.iter().any(|pool| has_extent(parts, pool, is_on_host)) {
+        parts.drain(&parts.all_contexts())?;
+    }
+    for pool in pools {
+        swap_making_room(parts, pool, Pass::UsedAsleep)?;
+        if has_extent(parts, pool, Extent::is_asleep) {
+            trim::device_memory(parts, Some(pool.clone()), 0)?;
         }
+        swap_making_room(parts, pool, Pass::AllAsleep)?;
+    }
+    pools.iter().try_for_each(|pool| swap_making_room(parts, pool, Pass::Overflowed))
+}
+
+fn has_extent(parts: &Parts, pool: &Pool, is_wanted: impl Fn(&Extent) -> bool) -> bool {
+    parts.pools.with_all_heaps(pool, |_, heaps| {
+        heaps.iter().any(|heap| heap.extents().iter().any(&is_wanted))
     })
 }
 
-fn wake_pool(parts: &Parts, id: PoolId) -> Result<()> {
-    let has_host_pages = |heap: &HeapGuard<'_>| {
-        heap.extents().iter().any(|extent| extent.backing.on_host().is_some())
-    };
-    // Kernels may be using those.
-    if parts.pools.with_all_heaps(id, |_, heaps| Ok(heaps.iter().any(has_host_pages)))? {
-        parts.drain(&parts.all_contexts())?;
-    }
-    match wake_extents(parts, id) {
+fn swap_making_room(parts: &Parts, pool: &Pool, pass: Pass) -> Result<()> {
+    match swap_all(parts, pool, pass) {
         Err(error) if error.is_out_of_memory() => {
             trim::device_memory(parts, None, 0)?;
             parts.memory.wait_for_returns();
-            wake_extents(parts, id)
+            swap_all(parts, pool, pass)
         }
         outcome => outcome,
     }
 }
 
-fn wake_extents(parts: &Parts, id: PoolId) -> Result<()> {
-    let (pool, context) = (parts.pools.get(id)?, parts.context()?);
+fn swap_all(parts: &Parts, pool: &Pool, pass: Pass) -> Result<()> {
+    let context = parts.context()?;
     let _entry = context.enter()?;
     let _contents = pool.lock_contents();
-    let [asleep, overflowed] = parts.pools.with_all_heaps(id, |_, heaps| {
-        Ok([asleep_in, overflowed_in].map(|find| {
-            let of_heap =
-                |heap| find(heap).into_iter().map(move |span| (HeapGuard::id(heap), span));
-            heaps.iter().flat_map(of_heap).collect::<Vec<_>>()
-        }))
-    })?;
-    let swapper = Swapper { parts, pool: &pool, context: &context };
-    swap_all(&swapper, &asleep, "the pool needs", "more to wake, and can be woken again")?;
-    parts.pools.with_all_heaps(id, |is_asleep, _| {
-        *is_asleep = false;
-        Ok(())
-    })?;
-    swap_all(&swapper, &overflowed, "the pool is awake, but", "of its blocks stays on the host")
+    let find = if pass == Pass::Overflowed { overflowed_in } else { asleep_in };
+    let extents: Vec<(HeapId, Span)> = parts.pools.with_all_heaps(pool, |_, heaps| {
+        let of_heap = |heap| find(heap).into_iter().map(move |span| (HeapGuard::id(heap), span));
+        heaps.iter().flat_map(of_heap).collect()
+    });
+    let swapper = Swapper { parts, pool, context: &context };
+    let mut left: u64 = extents.iter().map(|(_, span)| span.len).sum();
+    for (heap, span) in extents {
+        swap(&swapper, heap, span, pass).map_err(|cause| explained(&cause, pass, Size(left)))?;
+        left -= span.len;
+    }
+    if pass == Pass::AllAsleep {
+        parts.pools.with_all_heaps(pool, |is_asleep, _| *is_asleep = false);
+    }
+    Ok(())
+}
+
+fn explained(cause: &Error, pass: Pass, left: Size) -> Error {
+    let state = match pass {
+        Pass::Overflowed => {
+            format!("the pool is awake, but {left} of its blocks stays on the host")
+        }
+        _ => format!("the pool needs {left} more to wake, and can be woken again"),
+    };
+    Error::new(cause.kind(), format!("{state}: {cause}"))
 }
 
 fn asleep_in(heap: &HeapGuard<'_>) -> Vec<Span> {
@@ -73,38 +105,37 @@ fn overflowed_in(heap: &HeapGuard<'_>) -> Vec<Span> {
         _ => heap.ranges().blocks().map(|block| block.span()).collect(),
     };
     let pages = used.into_iter().flat_map(|span| heap.extents().under(span));
-    let pages =
-        pages.filter(|page| page.is_overflow()).map(|page| (page.span.start, page.span.len));
-    let pages: BTreeSet<(Address, u64)> = pages.collect();
+    let pages = pages.filter(|page| page.is_overflow());
+    let pages: BTreeSet<(Address, u64)> =
+        pages.map(|page| (page.span.start, page.span.len)).collect();
     pages.into_iter().map(|(start, len)| Span { start, len }).collect()
 }
 
-/// The error gives what is left to swap, between `before` and `after`.
-fn swap_all(
-    swapper: &Swapper<'_>,
-    extents: &[(HeapId, Span)],
-    before: &str,
-    after: &str,
-) -> Result<()> {
-    let mut left: u64 = extents.iter().map(|(_, span)| span.len).sum();
-    for &(heap, span) in extents {
-        swap(swapper, heap, span).map_err(|cause| {
-            Error::new(cause.kind(), format!("{before} {} {after}: {cause}", Size(left)))
-        })?;
-        left -= span.len;
-    }
-    Ok(())
-}
-
 /// Swaps the extent at `span`, unless a trim has taken it already.
-fn swap(swapper: &Swapper<'_>, id: HeapId, span: Span) -> Result<()> {
+fn swap(swapper: &Swapper<'_>, id: HeapId, span: Span, pass: Pass) -> Result<()> {
     let (heaps, _turn) = (swapper.parts.pools.heaps(), swapper.parts.turns.shared());
     let Some(heap) = heaps.reopen(id) else { return Ok(()) };
     let found = heap.extents().within(span).find(|extent| !extent.backing.is_on_device());
     let Some(mut old) = found.filter(|extent| extent.span == span).cloned() else { return Ok(()) };
-    heap.while_anchored(span, || match refill(swapper, &mut old) {
-        Ok(extents) => {
-            heaps.open(id.index).replace_extents(span, extents);
+    let may_skip = pass == Pass::UsedAsleep && heap.order() != Order::Graph;
+    let holes = heap.ranges().holes(old.class, GRANULE).map(|hole| heap.ranges()[hole].span());
+    let holes: Vec<Span> = holes.filter(|hole| may_skip && hole.overlaps(span)).collect();
+    let (unused, used): (Vec<Span>, Vec<Span>) = pages_of(&old).into_iter().partition(|&page| {
+        holes.iter().any(|hole| hole.covers(page)) && !heap.extents().is_anchored(page)
+    });
+    if used.is_empty() {
+        return Ok(());
+    }
+    let _anchor = heap.anchor(span);
+    match refill(swapper, &mut old, &used) {
+        Ok(awake) => {
+            let empty = unused.into_iter().map(|span| Extent {
+                span,
+                class: old.class,
+                backing: Backing::Asleep(Parked::Nowhere, vec![span.len]),
+                has_moved: false,
+            });
+            heaps.open(id.index).replace_extents(span, awake.into_iter().chain(empty));
             old.backing.on_host().into_iter().for_each(|pages| swapper.keep_idle(pages));
             Ok(())
         }
@@ -113,33 +144,48 @@ fn swap(swapper: &Swapper<'_>, id: HeapId, span: Span) -> Result<()> {
             heaps.open(id.index).replace_extents(span, [old]);
             Err(error)
         }
-    })
+    }
 }
 
-/// Device pages at the addresses of `old`, with its contents.
-fn refill(swapper: &Swapper<'_>, old: &mut Extent) -> Result<Vec<Extent>> {
-    let (Swapper { parts, pool, .. }, span) = (swapper, old.span);
-    let sizes = match &old.backing {
-        Backing::Asleep(_, sizes) => sizes.clone(),
-        _ => vec![span.len],
-    };
-    let extents = parts.memory.map_pages_over(pool.budget(), old, &sizes)?;
-    let back = |Transfer { from, to, len }| Transfer { from: to, to: from, len };
-    let filled = match (&old.backing, old.backing.on_host()) {
-        (_, Some(pages)) => {
-            let transfers: Vec<_> = pages.transfers_from(span.start).map(back).collect();
-            parts.driver.copy_all(&transfers, &mut || ())
-        }
-        (Backing::Asleep(Parked::Copied(bytes), _), _) => parts.driver.write(span.start, bytes),
-        _ => Ok(()),
-    };
-    let Err(error) = filled else { return Ok(extents) };
+/// The device pages that `extent` stands for.
+fn pages_of(extent: &Extent) -> Vec<Span> {
+    match &extent.backing {
+        Backing::Asleep(_, sizes) => Span::side_by_side(extent.span.start, sizes.clone()).collect(),
+        _ => vec![extent.span],
+    }
+}
+
+/// Device pages at `pages`, with the contents that `old` has there. If it fails, `old` is mapped
+/// again.
+fn refill(swapper: &Swapper<'_>, old: &mut Extent, pages: &[Span]) -> Result<Vec<Extent>> {
+    let (memory, pool, mut awake) = (&swapper.parts.memory, swapper.pool.budget(), Vec::new());
+    let filled = pages.chunk_by(|below, above| below.end() == above.start).try_for_each(|run| {
+        let sizes: Vec<u64> = run.iter().map(|page| page.len).collect();
+        awake.extend(memory.map_pages_over(pool, old, run[0].start, &sizes)?);
+        copy_back(swapper.parts, old, Span { start: run[0].start, len: sizes.iter().sum() })
+    });
+    let Err(error) = filled else { return Ok(awake) };
     // The first failure is the one to report.
-    let _ = parts.memory.unmap_in_place(pool.budget(), &extents);
-    let _ = swapper.release(extents);
-    old.backing
-        .on_host_mut()
-        .into_iter()
-        .for_each(|pages| parts.memory.map_host_pages(span, pages));
+    awake.chunks(1).for_each(|page| _ = memory.unmap_in_place(pool, page));
+    let _ = swapper.release(awake);
+    if let Some(on_host) = old.backing.on_host_mut() {
+        memory.map_host_pages(old.span, on_host);
+    }
     Err(error)
+}
+
+/// Fills `span`, a part of `old` that has device pages now.
+fn copy_back(parts: &Parts, old: &Extent, span: Span) -> Result<()> {
+    if let Backing::Asleep(Parked::Copied(bytes), _) = &old.backing {
+        let offset = (span.start - old.span.start) as usize;
+        return parts.driver.write(span.start, &bytes[offset..][..span.len as usize]);
+    }
+    let Some(on_host) = old.backing.on_host() else { return Ok(()) };
+    let back = |Transfer { from, to, len }| {
+        let (start, end) = (from.max(span.start), (from + len).min(span.end()));
+        (start < end).then(|| Transfer { from: to + (start - from), to: start, len: end - start })
+    };
+    let transfers: Vec<Transfer> =
+        on_host.transfers_from(old.span.start).filter_map(back).collect();
+    parts.driver.copy_all(&transfers, &mut || ())
 }

@@ -190,15 +190,16 @@ pub extern "C" fn vralloc_pool_sleep(pool: vralloc_pool, flags: u32) -> vralloc_
 }
 
 /// Brings the pool's sleeping and overflowed blocks back to the device, at the same addresses. If
-/// any is on host pages it first waits for the device. Nothing may use them during the call. If
-/// memory runs out nothing is lost, and it can be called again.
+/// any is on host pages it first waits for the device. No other thread may use the pool or
+/// its blocks during the call. If memory runs out nothing is lost, and it can be called again.
 #[unsafe(no_mangle)]
 pub extern "C" fn vralloc_pool_wake(pool: vralloc_pool) -> vralloc_status {
     call(|allocator| allocator.wake(PoolId(pool)))
 }
 
 /// Makes `pool` sleep and wake whenever `leader`, a pool of the same device, is told to; with 0, no
-/// longer. It then always keeps its contents, and stays awake if it cannot sleep.
+/// longer. It then always keeps its contents, stays awake if it cannot sleep, and is woken if
+/// `leader` is released.
 #[unsafe(no_mangle)]
 pub extern "C" fn vralloc_pool_sleep_with(
     pool: vralloc_pool,

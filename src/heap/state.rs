@@ -379,9 +379,8 @@ impl Heap {
         let pages = self.extents.under(span).filter(|extent| extent.is_overflow());
         let pages = pages.filter(|extent| !self.extents.is_anchored(extent.span));
         for (page, class) in pages.map(|page| (page.span, page.class)).collect::<Vec<_>>() {
-            let covers = |hole: Span| hole.start <= page.start && page.end() <= hole.end();
-            let hole =
-                self.ranges.holes(class, page.len).find(|&id| covers(self.ranges[id].span()));
+            let covers = |&hole: &NodeId| self.ranges[hole].span().covers(page);
+            let hole = self.ranges.holes(class, page.len).find(covers);
             if let Some(hole) = hole {
                 let stamp = self.ranges[hole].stamp;
                 let extents = self.cut_out(hole, None, page);

@@ -20,6 +20,8 @@ struct Spent {
     overflow_cap: Option<u64>,
     /// The host pages that were made for overflow, idle ones included.
     overflow_held: u64,
+    /// Its pool will never ask for memory again.
+    is_retired: bool,
 }
 
 impl Budget {
@@ -45,6 +47,14 @@ impl Budget {
 
     fn room_after(&self, spent: &Spent) -> u64 {
         self.limit().saturating_sub(spent.book.reserved() + spent.promised)
+    }
+
+    pub fn retire(&self) {
+        self.spent.lock().is_retired = true;
+    }
+
+    pub(super) fn is_retired(&self) -> bool {
+        self.spent.lock().is_retired
     }
 
     pub fn set_overflow_cap(&self, bytes: u64) {

@@ -78,9 +78,7 @@ impl OnHost {
     }
 
     fn spans_from(&self, start: Address) -> impl Iterator<Item = Span> {
-        self.pages.iter().scan(start, |start, HostPage { page, .. }| {
-            Some(Span { start: std::mem::replace(start, *start + page.len), len: page.len })
-        })
+        Span::side_by_side(start, self.pages.iter().map(|page| page.page.len))
     }
 
     /// The copies from device memory at `start` to these pages.
@@ -129,8 +127,22 @@ fn key_of(pool: &Arc<Budget>) -> usize {
     Arc::as_ptr(pool) as usize
 }
 
-fn is_of(idle: &IdlePage, pool: Option<&Arc<Budget>>) -> bool {
-    pool.is_none_or(|pool| Arc::ptr_eq(pool, &idle.pool))
+/// Which of them to give back.
+#[derive(Clone, Copy)]
+pub enum IdleHostPages<'a> {
+    All,
+    OfPool(&'a Budget),
+    ForOverflow,
+}
+
+impl IdleHostPages<'_> {
+    fn include(self, idle: &IdlePage) -> bool {
+        match self {
+            IdleHostPages::All => true,
+            IdleHostPages::OfPool(pool) => std::ptr::eq(pool, &*idle.pool),
+            IdleHostPages::ForOverflow => idle.page.purpose == Purpose::Overflow,
+        }
+    }
 }
 
 impl HostPages {
@@ -209,11 +221,14 @@ impl HostPages {
         Err(Error::new(ErrorKind::OutOfMemory, message))
     }
 
+    /// Idle pages of other pools and sizes make way if they must.
     fn check_host(&self, len: u64) -> Result<()> {
-        if len == 0 {
+        let room = || self.driver.host_room(HELD_BY_PROCESS.load(Ordering::Relaxed));
+        if len == 0 || len <= room() {
             return Ok(());
         }
-        let room = self.driver.host_room(HELD_BY_PROCESS.load(Ordering::Relaxed));
+        self.release_idle(IdleHostPages::All)?;
+        let room = room();
         if len <= room {
             return Ok(());
         }
@@ -243,26 +258,31 @@ impl HostPages {
         }
     }
 
-    /// Takes back pages that no queued work uses.
+    /// Takes back pages that no queued work uses. `context` is entered.
     pub fn keep_idle(&self, pool: &Arc<Budget>, context: &Arc<Context>, pages: &[HostPage]) {
         self.idle.lock().extend(pages.iter().map(|&page| {
             let key = (key_of(pool), page.purpose, page.page.len, page.page.handle.0);
             (key, IdlePage { page, pool: pool.clone(), context: context.clone() })
         }));
+        if pool.is_retired() {
+            // What the driver refuses is offered again at the next trim.
+            let _ = self.release_idle(IdleHostPages::OfPool(pool));
+        }
     }
 
     pub fn has_idle(&self) -> bool {
         !self.idle.lock().is_empty()
     }
 
-    /// The context of any idle page of `pool`, or of all pools.
-    pub(super) fn idle_context(&self, pool: Option<&Arc<Budget>>) -> Option<Arc<Context>> {
-        self.idle.lock().values().find(|idle| is_of(idle, pool)).map(|idle| idle.context.clone())
+    /// The context of any one of them.
+    pub(super) fn idle_context(&self, which: IdleHostPages<'_>) -> Option<Arc<Context>> {
+        self.idle.lock().values().find(|idle| which.include(idle)).map(|idle| idle.context.clone())
     }
 
     /// A context is entered. What the driver refuses stays for the next time.
-    pub(super) fn release_idle(&self, pool: Option<&Arc<Budget>>) -> Result<()> {
-        let taken: Vec<_> = self.idle.lock().extract_if(.., |_, idle| is_of(idle, pool)).collect();
+    pub(super) fn release_idle(&self, which: IdleHostPages<'_>) -> Result<()> {
+        let taken: Vec<_> =
+            self.idle.lock().extract_if(.., |_, idle| which.include(idle)).collect();
         let mut outcome = Ok(());
         for (key, mut idle) in taken {
             if let Err(error) = self.release(&mut idle) {
@@ -287,7 +307,7 @@ impl HostPages {
 
     /// Gives back all pages and addresses. All pages are idle, and a context is entered.
     pub(super) fn close(&self) -> Result<()> {
-        self.release_idle(None)?;
+        self.release_idle(IdleHostPages::All)?;
         self.homes.lock().close(&*self.driver)
     }
 

@@ -18,7 +18,7 @@ use address_space::AddressSpace;
 pub use budget::Budget;
 pub use directory::{Directory, Owner};
 pub use extent::{Backing, Extent, Parked};
-pub use host_pages::{HostPage, HostPages, OnHost, Purpose};
+pub use host_pages::{HostPage, HostPages, IdleHostPages, OnHost, Purpose};
 use mapping::create_pages;
 pub use mapping::{Page, map_side_by_side, release_pages};
 use returns::ReturnQueue;
@@ -175,12 +175,11 @@ impl Memory {
         self.addresses.lock().close(&*self.driver)
     }
 
-    /// Gives back the idle host pages of `pool`, or of all pools.
-    pub fn release_idle_host_pages(&self, pool: Option<&Arc<Budget>>) -> Result<()> {
-        match self.host_pages.idle_context(pool) {
+    pub fn release_idle_host_pages(&self, which: IdleHostPages<'_>) -> Result<()> {
+        match self.host_pages.idle_context(which) {
             Some(context) => {
                 let context = self.context_like(&context)?;
-                context.enter().and_then(|_entry| self.host_pages.release_idle(pool))
+                context.enter().and_then(|_entry| self.host_pages.release_idle(which))
             }
             None => Ok(()),
         }
@@ -230,20 +229,20 @@ impl Memory {
         Ok(mapped)
     }
 
-    /// Maps new device pages of `sizes` in place of `old`, which is asleep or overflowed. A context
-    /// is entered. If it fails, the host pages of `old` are mapped there again.
+    /// Maps new device pages of `sizes` from `start` on, within `old`, whose host pages it unmaps
+    /// once those exist. A context is entered.
     pub fn map_pages_over(
         &self,
         pool: &Budget,
         old: &mut Extent,
+        start: Address,
         sizes: &[u64],
     ) -> Result<Vec<Extent>> {
-        let (span, mut on_host) = (old.span, old.backing.on_host_mut());
-        let pages = Lineup { new_sizes: sizes, ..Lineup::default() };
+        let (on_host, pages) =
+            (old.backing.on_host_mut(), Lineup { new_sizes: sizes, ..Lineup::default() });
         let make_way =
-            || on_host.as_mut().map_or(Ok(()), |old| old.unmap(&*self.driver, span.start));
-        let mapped = self.create_and_map(pool, span.start, old.class, pages, make_way);
-        mapped.inspect_err(|_| on_host.into_iter().for_each(|old| self.map_host_pages(span, old)))
+            || on_host.map_or(Ok(()), |pages| pages.unmap(&*self.driver, old.span.start));
+        self.create_and_map(pool, start, old.class, pages, make_way)
     }
 
     /// Maps `pages` at `span`, as far as the driver allows. Their contents are safe either way.
@@ -275,10 +274,9 @@ impl Memory {
             book.count(Counter::PageMaps, pages.len() as u64);
             book.count(Counter::PageMoves, moved.len() as u64);
         });
-        let (first_on_host, mut end) = (pages.len() - on_host.len(), start);
-        let extents = pages.iter().enumerate().map(|(index, page)| {
-            let span = Span { start: end, len: page.len };
-            end = span.end();
+        let first_on_host = pages.len() - on_host.len();
+        let spans = Span::side_by_side(start, pages.iter().map(|page| page.len));
+        let extents = pages.iter().zip(spans).enumerate().map(|(index, (page, span))| {
             let backing = match index.checked_sub(first_on_host) {
                 Some(index) => Backing::Overflow(OnHost::mapped(on_host[index])),
                 None => Backing::Page(page.handle),

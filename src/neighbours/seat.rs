@@ -4,6 +4,7 @@ use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
 use rustix::net::{
     self, AddressFamily, SendFlags, SocketAddrUnix, SocketFlags, SocketType, sockopt,
 };
@@ -62,7 +63,15 @@ impl Seat {
     pub fn visitors(&self, longest: Duration) -> Vec<Visitor> {
         wait_for_any([&self.listener].into_iter(), longest);
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-        let accepted = (0..BACKLOG).map_while(|_| net::accept_with(&self.listener, flags).ok());
+        let accepted = (0..BACKLOG).map_while(|_| match net::accept_with(&self.listener, flags) {
+            Ok(socket) => Some(socket),
+            Err(Errno::AGAIN) => None,
+            Err(_) => {
+                // With no descriptor to spare, the visitor stays and would end each wait at once.
+                std::thread::sleep(longest);
+                None
+            }
+        });
         accepted.filter(is_same_user).map(Visitor).filter(Visitor::keep_waiting).collect()
     }
 }

@@ -212,7 +212,9 @@ impl Slot {
         if self.order() != Order::Vacant && !std::mem::replace(&mut self.is_listed_as_donor, true) {
             self.pool.family().report(self.reported, self.reported, Some(self.index));
         }
-        self.heap.remove_anchor(span)
+        let was_there = self.heap.remove_anchor(span);
+        self.heap.shed_overflow(span);
+        was_there
     }
 
     /// Tells its pool its figures, if they have changed.

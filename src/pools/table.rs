@@ -177,10 +177,11 @@ impl Pools {
         table.live(id).map(|entry| entry.leader = leader)
     }
 
-    pub fn followers_of(&self, leader: PoolId) -> Vec<PoolId> {
+    /// Released ones too, since their blocks live on.
+    pub fn followers_of(&self, leader: PoolId) -> Vec<Arc<Pool>> {
         let table = self.table.lock();
-        let follows = |entry: &Entry| entry.leader == Some(leader) && entry.references > 0;
-        table.pools.iter().filter(|(_, entry)| follows(entry)).map(|(&id, _)| id).collect()
+        let followers = table.pools.values().filter(|entry| entry.leader == Some(leader));
+        followers.map(|entry| entry.pool.clone()).collect()
     }
 
     pub fn route_stream(&self, stream: StreamHandle, pool: Option<PoolId>) -> Result<()> {
@@ -305,14 +306,15 @@ impl Pools {
             .retain(|known| !dead.iter().any(|dead| Arc::ptr_eq(known, dead)));
     }
 
-    /// Runs `act` on the pool's state of sleep and on all its heaps, locked at once.
+    /// Runs `act` on the pool's state of sleep and on all its heaps, locked at once. A released pool
+    /// that has gone has neither.
     pub fn with_all_heaps<T>(
         &self,
-        id: PoolId,
-        act: impl FnOnce(&mut bool, &mut [HeapGuard<'_>]) -> Result<T>,
-    ) -> Result<T> {
+        pool: &Pool,
+        act: impl FnOnce(&mut bool, &mut [HeapGuard<'_>]) -> T,
+    ) -> T {
         let mut table = self.table.lock();
-        let entry = table.live(id)?;
+        let Some(entry) = table.pools.get_mut(&pool.id()) else { return act(&mut false, &mut []) };
         let mut heaps: Vec<_> = entry.heaps.iter().map(|&index| self.heaps.open(index)).collect();
         act(&mut entry.is_asleep, &mut heaps)
     }

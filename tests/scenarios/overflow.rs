@@ -211,3 +211,43 @@ fn a_graph_keeps_its_host_pages_until_it_is_gone() {
     assert_eq!((figures(&rig), rig.sim.host_page_bytes()), ([0, 0, 34], 0));
     rig.assert_sound();
 }
+
+#[test]
+fn another_pools_cache_is_used_even_if_it_is_not_enough() {
+    let rig = Rig::roomy("limit:1GiB,overflow:8GiB");
+    let (pool, stream) = (rig.gpu().create_pool("", false).unwrap(), rig.attached_stream());
+    rig.free(rig.allocate_in(pool, 960 * MIB, stream));
+    rig.allocate(32 * MIB, stream);
+    assert_eq!(on_host(&rig, rig.allocate(1008 * MIB, stream)), 16 * MIB);
+}
+
+#[test]
+fn a_page_that_the_driver_will_not_map_again_is_replaced() {
+    for mib in [128, 160] {
+        let rig = Rig::roomy("overflow:1GiB");
+        rig.scatter_idle_pages(rig.gpu().default_pool().unwrap(), LEGACY);
+        rig.allocator.set_limit(rig.gpu(), Limit::Bytes(256 * MIB)).unwrap();
+        let (sim, released) = (Arc::downgrade(&rig.sim), AtomicU64::new(0));
+        rig.sim.observe_calls(move |call| match call {
+            "release_page" => _ = released.fetch_add(1, Ordering::Relaxed),
+            "grant_access" if released.load(Ordering::Relaxed) < 2 => {
+                sim.upgrade().unwrap().fail_after(Some(0));
+            }
+            _ => {}
+        });
+        assert_eq!(on_host(&rig, rig.allocate(mib * MIB, LEGACY)), (mib - 128) * MIB);
+    }
+}
+
+#[test]
+fn a_released_pool_keeps_no_host_pages_however_late_they_come_back() {
+    let rig = Rig::roomy("limit:16MiB,overflow:1GiB");
+    let (pool, stream) = (rig.gpu().create_pool("", true).unwrap(), rig.attached_stream());
+    let graph = rig.sim.begin_capture(stream);
+    rig.free(rig.allocate_in(pool, 256 * MIB, stream));
+    rig.sim.end_capture(stream);
+    rig.gpu().release_pool(pool).unwrap();
+    rig.sim.destroy_graph(graph);
+    rig.gpu().trim(None, 1).unwrap();
+    assert_eq!(rig.sim.host_page_bytes(), 0);
+}

@@ -100,3 +100,59 @@ fn followers_sleep_with_their_contents_unless_they_cannot_sleep() {
     assert_eq!(asleep(), [true, false, false]);
     rig.assert_sound();
 }
+
+#[test]
+fn a_follower_wakes_though_it_or_its_leader_was_released_or_overflow_does_not_fit() {
+    for case in ["follower released", "leader released", "overflow"] {
+        let rig = Rig::roomy("limit:128MiB,overflow:1GiB");
+        let [leader, follower] =
+            [false, true].map(|graphs| rig.gpu().create_pool("", graphs).unwrap());
+        rig.gpu().sleep_with(follower, Some(leader)).unwrap();
+        let output = rig.allocate_in(follower, 32 * MIB, LEGACY);
+        rig.allocate_in(leader, if case == "overflow" { 160 * MIB } else { KIB }, LEGACY);
+        rig.gpu().sleep(leader, true).unwrap();
+        match case {
+            "follower released" => {
+                rig.gpu().release_pool(follower).and(rig.gpu().wake(leader)).unwrap()
+            }
+            "leader released" => rig.gpu().release_pool(leader).unwrap(),
+            _ => assert!(rig.gpu().wake(leader).unwrap_err().is_out_of_memory()),
+        }
+        assert_eq!(rig.sim.host_page_bytes_under(output), 0, "{case}");
+        rig.sim.launch(LEGACY, 1, output);
+        rig.assert_sound();
+    }
+}
+
+#[test]
+fn a_wake_needs_no_room_for_what_was_freed_asleep() {
+    for (keeps_contents, host_bytes) in [(true, Some(u64::MAX)), (true, None), (false, None)] {
+        let rig = Rig::roomy("");
+        rig.sim.set_host_bytes(host_bytes);
+        let pool = rig.gpu().create_pool("", false).unwrap();
+        let mut blocks: Vec<_> = (0..32).map(|_| rig.allocate_in(pool, 16 * MIB, LEGACY)).collect();
+        rig.gpu().sleep(pool, keeps_contents).unwrap();
+        let kept: Vec<_> =
+            blocks.extract_if(.., |block| block.start.0 / (16 * MIB) % 4 == 1).collect();
+        blocks.into_iter().for_each(|block| rig.free(block));
+        rig.allocator.configure("limit:128MiB").unwrap();
+        rig.gpu().wake(pool).unwrap();
+        (0..).zip(kept).for_each(|(id, block)| rig.sim.launch(LEGACY, id, block));
+        assert_eq!(rig.gpu().stats()[HostFigure::AsleepBytes], 0);
+        rig.assert_sound();
+    }
+}
+
+#[test]
+fn idle_pages_for_sleep_outlast_the_cap_on_overflow_but_not_a_full_host() {
+    let rig = Rig::new("overflow:16MiB");
+    let pool = rig.gpu().create_pool("", false).unwrap();
+    rig.allocate_in(pool, 512 * MIB, LEGACY);
+    rig.gpu().sleep(pool, true).and(rig.gpu().wake(pool)).unwrap();
+    rig.free(rig.allocate(500 * MIB, LEGACY));
+    assert!(rig.sim.host_page_bytes() >= 512 * MIB);
+    rig.sim.set_host_bytes(Some(600 * MIB));
+    rig.allocator.configure("overflow:1GiB").unwrap();
+    rig.allocate(800 * MIB, LEGACY);
+    rig.assert_sound();
+}

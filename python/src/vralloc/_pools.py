@@ -81,7 +81,10 @@ class Pool:
         c_api().pool_sleep(self._handle, _abi.SLEEP_DISCARD if discard else 0)
 
     def wake(self) -> None:
-        """Brings sleeping and overflowed blocks back to the GPU, at the same addresses. Nothing may use them meanwhile."""
+        """Brings sleeping and overflowed blocks back to the GPU, at the same addresses.
+
+        No other thread may use the pool or its blocks meanwhile.
+        """
         c_api().pool_wake(self._handle)
 
     def close(self) -> None:

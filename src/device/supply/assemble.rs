@@ -9,7 +9,7 @@ use crate::device::returning::{passed_mappings, take_for_driver};
 use crate::error::{Error, ErrorKind, Result};
 use crate::heap::{Order, Taken};
 use crate::memory::{Extent, Lineup, Page, Site};
-use crate::policy::tuning::PAGES_IN_A_POOL;
+use crate::policy::tuning::{PAGES_IN_A_POOL, UNUSABLE_TAIL};
 use crate::policy::{Effort, LARGEST_OVERSHOOT, Need, Readiness, is_round};
 use crate::pools::HeapGuard;
 use crate::range::{NodeId, RunEnd, Side, Stamp, State};
@@ -181,7 +181,8 @@ fn map_pages(
         memory.map_pages(pool.budget(), site, attempt.need().class, lineup)
     });
     // The driver may refuse for good to map a page again. The last resort replaces idle pages.
-    let is_curable = !pages.is_empty() && attempt.effort() != Effort::Last;
+    let is_final = attempt.effort() == Effort::Last && attempt.reach().headroom <= UNUSABLE_TAIL;
+    let is_curable = !pages.is_empty() && !is_final;
     mapped.inspect_err(|_| attempt.note_lack(short)).map_err(|error| match error.kind() {
         ErrorKind::Driver if is_curable => Error::new(ErrorKind::OutOfMemory, error.to_string()),
         _ => error,
