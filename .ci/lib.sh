@@ -84,6 +84,22 @@ rmm_wheels() {
     echo "$folder"
 }
 
+# torch_headers VERSION: prints a folder with the include/ of that PyTorch and what a shim links to.
+torch_headers() {
+    local folder=$VRALLOC_CACHE/torch-$1
+    (
+        flock 9
+        [[ -d $folder/torch ]] && exit
+        apt_install unzip
+        rm -rf "$folder"
+        python3 -m pip download --quiet --disable-pip-version-check --no-deps --dest "$folder/new" "torch==$1"
+        unzip -q "$folder"/new/*.whl -d "$folder/new" 'torch/include/*' 'torch/lib/libc10*' torch/lib/libtorch_cpu.so
+        mv "$folder/new/torch" "$folder"
+        rm -r "$folder/new"
+    ) >&2 9>"$folder.lock"
+    echo "$folder/torch"
+}
+
 # cargo_tool NAME VERSION: prints the path of a cached program from crates.io.
 cargo_tool() {
     local root=$VRALLOC_CACHE/$1-$2

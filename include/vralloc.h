@@ -647,6 +647,13 @@ vralloc_status vralloc_stats_get(vralloc_device device, vralloc_stats *out);
 vralloc_status vralloc_stats_reset(vralloc_device device, uint32_t what);
 
 /**
+ * Says what another allocator of this process holds on the device now, in place of the last such
+ * call. That counts in the device's statistics, peaks included, and towards its limit. Only
+ * `current` is read, in `small_pool` and `large_pool`, and `inactive_split` is left out.
+ */
+vralloc_status vralloc_stats_set_foreign(vralloc_device device, const vralloc_stats *held);
+
+/**
  * The name of a statistic in PyTorch's spelling, such as "allocated_bytes.all.peak"; NULL past
  * the last.
  */

@@ -174,6 +174,30 @@ TEST(a_reporter_may_call_the_library_and_remove_itself, EACH_STRATEGY) {
   EQUAL(stats().allocation.allocated, 3);
 }
 
+static vralloc_status hold_elsewhere(uint64_t allocated, uint64_t reserved) {
+  vralloc_stats held = {.struct_size = sizeof held};
+  held.large_pool.allocated_bytes.current = allocated;
+  held.large_pool.reserved_bytes.current = reserved;
+  return vralloc_stats_set_foreign(device, &held);
+}
+
+TEST(another_allocators_memory_counts_in_peaks_and_towards_the_limit, DEFAULT_STRATEGY) {
+  OK(vralloc_limit_set(device, 100 * MIB));
+  OK(vralloc_free_idle(allocate(64 * MIB, NULL).ptr));
+  OK(vralloc_trim(device, 0));
+  OK(hold_elsewhere(40 * MIB, 48 * MIB));
+  EQUAL(stats().allocated_bytes.peak, 64 * MIB);
+  vralloc_block block;
+  EQUAL(vralloc_allocate(device, 64 * MIB, NULL, &block), VRALLOC_OUT_OF_MEMORY);
+  allocate(32 * MIB, NULL);
+  EQUAL(hold_elsewhere(0, UINT64_MAX), VRALLOC_INVALID_ARGUMENT);
+  OK(hold_elsewhere(0, 0));
+  EQUAL(stats().allocated_bytes.current, 32 * MIB);
+  EQUAL(stats().allocated_bytes.peak, 72 * MIB);
+  EQUAL(stats().allocated_bytes.freed, 104 * MIB);
+  allocate(64 * MIB, NULL);
+}
+
 static atomic_int reporter_stage;
 
 static void linger(const vralloc_event *event, void *user) {

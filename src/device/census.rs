@@ -6,6 +6,7 @@ use crate::heap::{Heap, Order};
 use crate::options::Strategy;
 use crate::policy::Readiness;
 use crate::pools::{HeapGuard, PoolId};
+use crate::stats::Gauge;
 use crate::units::{GRANULE, SizeClass, Span, StreamHandle};
 
 /// The device's bytes that kept a request from being served. The last five add up to `reserved`.
@@ -119,6 +120,12 @@ pub fn census(parts: &Parts, request: &Request) -> (Census, Vec<Holder>) {
             tally.add_heap(&heap);
         }
     }
+    if census.pool.is_none() {
+        let foreign = device.in_book(|book| book.foreign());
+        let live = foreign.total(Gauge::AllocatedBytes);
+        census.live += live;
+        census.in_pools += foreign.total(Gauge::ReservedBytes).saturating_sub(live);
+    }
     let Census { live, pending, in_graphs, in_pools, fragmented, .. } = census;
     // What no heap has is on its way back to the driver.
     let counted = live + pending + in_graphs + in_pools + fragmented;
@@ -139,7 +146,7 @@ pub fn map(parts: &Parts) -> DeviceMap {
     }
     let budget = parts.memory.budget();
     DeviceMap {
-        reserved: budget.reserved(),
+        reserved: budget.reserved_by_us(),
         limit: budget.limit(),
         heaps,
         holders: tally.largest_first(),

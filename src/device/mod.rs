@@ -48,7 +48,7 @@ use parts::{Parts, Turns};
 pub use sharing::Export;
 
 use crate::driver::{Driver, MemoryInfo, Properties};
-use crate::error::Result;
+use crate::error::{Error, Result};
 pub use crate::heap::FreeOrder;
 use crate::memory::{Directory, Memory};
 use crate::options::Limit;
@@ -57,8 +57,8 @@ pub use crate::policy::BlockSpec;
 use crate::policy::tuning::HEADROOM;
 pub use crate::pools::{PoolChoice, PoolId, Shortcuts};
 use crate::pools::{PoolKind, Pools, Shortcut, ShortcutKey};
-use crate::stats::{Counter, Stats};
-use crate::units::{Address, DeviceId, Span, StreamHandle};
+use crate::stats::{Counter, Foreign, Stats};
+use crate::units::{Address, DeviceId, MAX_REQUEST, Span, StreamHandle};
 
 pub struct DeviceSpec {
     pub id: DeviceId,
@@ -373,6 +373,15 @@ impl Device {
     fn with_fallback(&self, mut stats: Stats) -> Stats {
         stats.strategy_fallback = self.maker.has_fallen_back();
         stats
+    }
+
+    /// Counts what another allocator holds now, in place of what it held before.
+    pub fn set_foreign(&self, held: &Stats) -> Result<()> {
+        let held = Foreign::of(held, MAX_REQUEST)
+            .ok_or_else(|| Error::invalid_argument("a figure is more than any device can hold"))?;
+        self.default_pool()?;
+        statistics::set_foreign(&self.parts, held);
+        Ok(())
     }
 
     pub fn reset_stats(&self, peaks: bool, sums: bool) {

@@ -5,7 +5,7 @@ use crate::heap::Heap;
 use crate::memory::Budget;
 use crate::policy::Reuse;
 use crate::pools::{Pool, PoolId};
-use crate::stats::{Account, Gauge, Stats};
+use crate::stats::{Account, Foreign, Gauge, Stats};
 use crate::units::{GRANULE, SizeClass};
 
 /// The count and bytes of the holes that share an extent with a block, by size class.
@@ -38,6 +38,12 @@ pub fn usage(parts: &Parts) -> (u64, u64) {
         false,
         |totals| (totals.current(Gauge::AllocatedBytes), parts.memory.budget().reserved()),
     )
+}
+
+pub fn set_foreign(parts: &Parts, held: Foreign) {
+    let heaps = parts.pools.heaps();
+    let replace = || parts.memory.budget().in_book(|book| book.replace_foreign(held));
+    heaps.account().count_foreign(|index| heaps.lock(index), replace);
 }
 
 pub fn of_device(parts: &Parts) -> Stats {

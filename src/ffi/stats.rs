@@ -197,6 +197,22 @@ pub extern "C" fn vralloc_stats_reset(device: vralloc_device, what: u32) -> vral
     })
 }
 
+/// Says what another allocator of this process holds on the device now, in place of the last such
+/// call. That counts in the device's statistics, peaks included, and towards its limit. Only
+/// `current` is read, in `small_pool` and `large_pool`, and `inactive_split` is left out.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn vralloc_stats_set_foreign(
+    device: vralloc_device,
+    held: *const vralloc_stats,
+) -> vralloc_status {
+    call(|allocator| {
+        let mut stats = Stats::default();
+        // SAFETY: the header's contract.
+        unsafe { read_sized(held, "held") }?.swap(&mut stats);
+        device.find(allocator)?.set_foreign(&stats)
+    })
+}
+
 /// The name of a statistic in PyTorch's spelling, such as "allocated_bytes.all.peak"; NULL past
 /// the last.
 #[unsafe(no_mangle)]

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::stats::Book;
+use crate::stats::{Book, Gauge};
 use crate::sync::Mutex;
 
 /// A device has one, and so has each of its pools.
@@ -39,6 +39,11 @@ impl Budget {
 
     pub fn reserved(&self) -> u64 {
         self.spent.lock().book.reserved()
+    }
+
+    /// Without what another allocator holds.
+    pub fn reserved_by_us(&self) -> u64 {
+        self.in_book(|book| book.reserved() - book.foreign().total(Gauge::ReservedBytes))
     }
 
     pub fn room(&self) -> u64 {

@@ -430,7 +430,7 @@ impl Memory {
         let (refused, addresses) = (self.returns.refused_bytes(), self.addresses.lock());
         if self.returns.bytes() > 0 {
             Err("no return outlasts its call")
-        } else if held + refused.unwrap_or(0) != self.budget.reserved() {
+        } else if held + refused.unwrap_or(0) != self.budget.reserved_by_us() {
             Err("reserved bytes are the extents'")
         } else if refused.is_none() && addresses.reserved() != addresses.unused() + mapped {
             Err("an address is mapped or unused")

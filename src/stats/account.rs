@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
 
 use crossbeam_utils::CachePadded;
 
+use super::Foreign;
 use super::ledger::{Ledger, Totals};
 use crate::policy::tuning::{
     BORROWINGS_FOR_SHARED_LEDGER, CALLS_FOR_OWN_LEDGER, LENDERS_ASKED, MOST_OWN_LEDGERS,
@@ -85,8 +86,7 @@ impl Account {
             }
             let mut members: Vec<_> =
                 heaps.iter_mut().filter_map(|heap| heap.member_of(self)).collect();
-            let own = members.iter_mut().map(|member| &mut member.ledger);
-            Ledger::settle(&mut own.chain([&mut *shared]).collect::<Vec<_>>());
+            settle_together(shared, &mut members);
             return act(shared, members);
         }
     }
@@ -101,6 +101,18 @@ impl Account {
                     member.merge_into(shared);
                 }
             }
+        });
+    }
+
+    /// Counts the change that `replace` gives, which runs while nothing else can be counted.
+    pub fn count_foreign<G: DerefMut<Target: HasMembers>>(
+        &self,
+        lock: impl Fn(usize) -> G,
+        replace: impl FnOnce() -> Foreign,
+    ) {
+        self.stop(lock, |shared, mut members| {
+            shared.count_foreign(replace());
+            settle_together(shared, &mut members);
         });
     }
 
@@ -122,6 +134,11 @@ impl Account {
             read(totals)
         })
     }
+}
+
+fn settle_together(shared: &mut Ledger, members: &mut [&mut Member]) {
+    let own = members.iter_mut().map(|member| &mut member.ledger);
+    Ledger::settle(&mut own.chain([shared]).collect::<Vec<_>>());
 }
 
 impl Member {

@@ -1,7 +1,7 @@
 //! The statistics that only slow paths change, kept once for a device or pool.
 
 use super::ledger::GAUGES;
-use super::{Counter, Gauge, HostFigure, Share, Stat, Stats, Totals};
+use super::{Counter, Foreign, Gauge, HostFigure, Share, Stat, Stats, Totals};
 use crate::units::SizeClass;
 
 #[derive(Debug, Default)]
@@ -9,6 +9,7 @@ pub struct Book {
     stats: Stats,
     /// The ledgers when the totals were last reset.
     baseline: Totals,
+    foreign: Foreign,
 }
 
 impl Book {
@@ -18,6 +19,22 @@ impl Book {
 
     pub fn reserved(&self) -> u64 {
         self.stats[Gauge::ReservedBytes].current
+    }
+
+    pub fn foreign(&self) -> Foreign {
+        self.foreign
+    }
+
+    /// Returns the change, whose blocks a ledger must count.
+    pub fn replace_foreign(&mut self, now: Foreign) -> Foreign {
+        let change = now.since(&std::mem::replace(&mut self.foreign, now));
+        for class in SizeClass::BOTH {
+            let segments = change.get(class, Gauge::Segment);
+            let counter = if segments > 0 { Counter::DeviceAllocs } else { Counter::DeviceFrees };
+            self.count(counter, segments.unsigned_abs());
+            self.shift(class, segments, change.get(class, Gauge::ReservedBytes));
+        }
+        change
     }
 
     pub fn reserve(&mut self, class: SizeClass, bytes: u64) {

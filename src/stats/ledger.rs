@@ -8,7 +8,7 @@
 
 use std::array;
 
-use super::{Gauge, Share};
+use super::{Foreign, Gauge, Share};
 use crate::units::SizeClass;
 
 pub(super) const GAUGES: usize = Gauge::ActiveBytes as usize + 1;
@@ -79,6 +79,17 @@ impl Ledger {
     #[inline(always)]
     pub fn free_and_deactivate(&mut self, class: SizeClass, requested: u64, len: u64) {
         self.shift(class, [1, requested as i64, len as i64, 1, len as i64]);
+    }
+
+    /// It may overdraw a quota.
+    pub fn count_foreign(&mut self, change: Foreign) {
+        for class in SizeClass::BOTH {
+            let rises = change.of_blocks(class);
+            for (total, rise) in self.added[class as usize].iter_mut().zip(rises) {
+                *total = total.wrapping_add_signed(rise.max(0));
+            }
+            self.shift(class, rises.map(|rise| -rise));
+        }
     }
 
     /// The result is negative if any room is.

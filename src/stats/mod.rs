@@ -2,12 +2,14 @@
 
 mod account;
 mod book;
+mod foreign;
 mod ledger;
 
 use std::ops::{Index, IndexMut};
 
 pub use account::{Account, HasMembers, Member};
 pub use book::Book;
+pub use foreign::Foreign;
 pub use ledger::Totals;
 
 use crate::units::SizeClass;

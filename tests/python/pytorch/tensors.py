@@ -24,3 +24,15 @@ def keep_stream_busy():
 
 def limit_to(mib):
     torch.cuda.set_per_process_memory_fraction(mib * MIB / torch.cuda.mem_get_info()[1])
+
+
+def bytes_in(pool):
+    segments = torch.cuda.memory_snapshot()
+    return sum(segment["total_size"] for segment in segments if segment["segment_pool_id"] == tuple(pool))
+
+
+def capture_copy(source, **options):
+    """A graph that copies through a temporary, and its output."""
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), **options):
+        output = source.clone().clone()
+    return graph, output

@@ -1,34 +1,15 @@
-"""CUDA graphs, their pools, MemPool, and the graph trees of torch.compile."""
+"""CUDA graphs, their pools, and the graph trees of torch.compile."""
 
 import ctypes
 import gc
-import subprocess
 
 import pytest
 import torch
-from tensors import filled, holds, limit_to, mebibytes
+from tensors import bytes_in, capture_copy, filled, holds, limit_to, mebibytes
 
 from processes import MIB
 
 pytestmark = pytest.mark.device
-
-PLUG_IN = """
-int cuMemAlloc_v2(void **, unsigned long), cuMemFree_v2(void *), live;
-void *take(unsigned long bytes) { void *block = 0; live += !cuMemAlloc_v2(&block, bytes); return block; }
-void give(void *block) { live -= !cuMemFree_v2(block); }
-"""
-
-
-def bytes_in(pool):
-    segments = torch.cuda.memory_snapshot()
-    return sum(segment["total_size"] for segment in segments if segment["segment_pool_id"] == tuple(pool))
-
-
-def capture_copy(source, **options):
-    """A graph that copies through a temporary, and its output."""
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), **options):
-        output = source.clone().clone()
-    return graph, output
 
 
 def test_a_graph_keeps_its_temporaries_to_itself():
@@ -101,59 +82,23 @@ def test_out_of_memory_does_not_ruin_a_capture():
     assert holds(output, 2)
 
 
-def test_mem_pool():
-    pool = torch.cuda.MemPool()
-    with torch.cuda.use_mem_pool(pool):
-        assert pool.use_count() == 2
-        inside = filled(1, 32 * MIB)
-        address = inside.data_ptr()
-        del inside
-        inside = filled(2, 32 * MIB)
-    outside = mebibytes(64)
-    assert inside.data_ptr() == address != outside.data_ptr() and pool.use_count() == 1
-    assert sum(segment["allocated_size"] for segment in pool.snapshot()) == 32 * MIB
-    identity = pool.id
-    del pool
-    assert holds(inside, 2)
-    del inside
-    torch.cuda.empty_cache()
-    assert bytes_in(identity) == 0
+def test_a_capture_that_pytorch_did_not_begin():
+    def step():
+        first, second = mebibytes(32), mebibytes(32)
+        del first
+        return second, mebibytes(48)
 
-
-def test_a_mem_pool_lends_its_memory_as_a_last_resort():
-    pool = torch.cuda.MemPool(use_on_oom=True)
-    limit_to(150)
-    with torch.cuda.use_mem_pool(pool):
-        address = mebibytes(100).data_ptr()
-    failures = torch.cuda.memory_stats()["num_ooms"]
-    assert mebibytes(100).data_ptr() == address
-    assert torch.cuda.memory_stats()["num_ooms"] == failures
-
-
-def test_a_mem_pool_with_its_own_allocator(tmp_path):
-    (tmp_path / "plug_in.c").write_text(PLUG_IN)
-    library = tmp_path / "plug_in.so"
-    subprocess.run(["cc", "-shared", "-fPIC", tmp_path / "plug_in.c", "-o", library], check=True)
-    ctypes.CDLL("libcuda.so.1", ctypes.RTLD_GLOBAL)
-    live = ctypes.c_int.in_dll(ctypes.CDLL(library), "live")
-    before, plug_in = torch.cuda.memory_allocated(), torch.cuda.CUDAPluggableAllocator(str(library), "take", "give")
-    pool = torch.cuda.MemPool(plug_in.allocator())
-    with torch.cuda.use_mem_pool(pool):
-        tensor = filled(3, 32 * MIB)
-    tensor.record_stream(torch.cuda.Stream())
-    assert live.value == 1 and holds(tensor.clone(), 3)
-    assert torch.cuda.memory_allocated() - before == bytes_in(pool.id) == 32 * MIB
-    del tensor, pool
-    torch.cuda.synchronize()
-    torch.cuda.empty_cache()
-    assert live.value == 0
-
-
-def test_a_mem_pool_that_does_not_split():
-    pool = torch.cuda.MemPool(no_split=True)
-    with torch.cuda.use_mem_pool(pool):
-        kept = [mebibytes(4), mebibytes(4)]
-    assert [len(segment["blocks"]) for segment in pool.snapshot()] == [1] * len(kept)
+    driver, stream, graph = ctypes.CDLL("libcuda.so.1"), torch.cuda.Stream(), ctypes.c_void_p()
+    handle, relaxed = ctypes.c_void_p(stream.cuda_stream), 2
+    with torch.cuda.stream(stream):
+        for warm_ups in (0, 3):
+            for _ in range(warm_ups):
+                step()
+            torch.cuda.synchronize()
+            assert driver.cuStreamBeginCapture_v2(handle, relaxed) == 0
+            step()
+            assert driver.cuStreamEndCapture(handle, ctypes.byref(graph)) == 0
+            assert driver.cuGraphDestroy(graph) == 0
 
 
 def test_graph_trees_branch_from_a_checkpoint(monkeypatch):

@@ -43,8 +43,13 @@ def test_a_dumped_snapshot_has_stacks_and_opens_in_the_viewer(tmp_path):
     assert "<html>" in _memory_viz.trace_plot(snapshot)
 
 
-def test_every_block_of_the_trace_lies_in_memory_that_the_trace_has_mapped():
-    """The viewer draws each block inside a segment, and pages move under this pattern."""
+@pytest.mark.parametrize("bystanders", [0, 5000])
+def test_every_block_of_the_trace_lies_in_memory_that_the_trace_has_mapped(bystanders):
+    """The viewer draws each block inside a segment, and pages move under this pattern.
+
+    Beside many tensors the history adds segments one by one, and seldom surveys them all.
+    """
+    small = [torch.empty(1, device="cuda") for _ in range(bystanders)]
     torch.cuda.memory._record_memory_history(context=None)
     mapped = {
         page for segment in torch.cuda.memory_snapshot() for page in pages(segment["address"], segment["total_size"])
@@ -61,6 +66,7 @@ def test_every_block_of_the_trace_lies_in_memory_that_the_trace_has_mapped():
             mapped -= touched
         elif event["action"] == "alloc":
             assert touched <= mapped
+    assert len(small) == bystanders
     assert mapped == {page for each in snapshot["segments"] for page in pages(each["address"], each["total_size"])}
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from releases import needs
 
 import vralloc
 from processes import finish, run, start
@@ -14,7 +15,7 @@ from vralloc.torch import _shim
 # No wheel carries a shim for this version.
 INSTALL_UNKNOWN_VERSION = """
 import torch, vralloc.torch
-torch.__version__ = "2.11.0.dev1"
+torch.__version__ = torch.__version__.partition("+")[0] + "a0+4fdf77b"
 try:
     vralloc.torch.install()
 except vralloc.Error as error:
@@ -48,8 +49,9 @@ def test_the_switch_reaches_torchrun_workers(tmp_path):
     assert errors.count("is PyTorch's allocator in process") == 3
 
 
-def test_a_misspelt_switch_is_refused():
-    assert "VRALLOC_TORCH must be" in start("-c", "import torch", VRALLOC_TORCH="ture").communicate()[1]
+@pytest.mark.parametrize("name", ["VRALLOC_TORCH", "VRALLOC_TORCH_POOLS", "VRALLOC_TORCH_PINNED"])
+def test_a_misspelt_switch_is_refused(name):
+    assert f"{name} must be" in start("-c", "import torch", **{"VRALLOC_TORCH": 1, name: "ture"}).communicate()[1]
 
 
 @pytest.mark.device
@@ -57,7 +59,7 @@ def test_too_late():
     run("""
         import pytest, torch, vralloc.torch
         kept = torch.arange(4).cuda()
-        with pytest.raises(vralloc.Error, match="too late"):
+        with pytest.raises(vralloc.Error, match="too late.*restart the kernel"):
             vralloc.torch.install()
         assert kept.clone().tolist() == [0, 1, 2, 3]
     """)
@@ -65,12 +67,26 @@ def test_too_late():
 
 @pytest.mark.parametrize(
     ("version", "cuda", "hip", "words"),
-    [("2.10.0", "12.8", None, "2.11 or later"), ("2.11.0+cpu", None, None, "no CUDA"), ("2.11.0", None, "7.1", "ROCm")],
+    [("2.7.1", "12.8", None, "2.8 or later"), ("2.11.0+cpu", None, None, "no CUDA"), ("2.11.0", None, "7.1", "ROCm")],
 )
 def test_unsupported_builds(version, cuda, hip, words):
     other = types.SimpleNamespace(__version__=version, version=types.SimpleNamespace(cuda=cuda, hip=hip))
     with pytest.raises(vralloc.Error, match=words):
         _shim.supported_build(other)
+
+
+@pytest.mark.parametrize("version", ["2.8.0a0+5228986.nv25.06", "2.14.0a0+4fdf77b", "2.16.0rc1", "2.17.0.dev20261201"])
+def test_a_pre_release_is_accepted_and_gets_no_releases_shim(version, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", version)
+    assert _shim.supported_build(torch).version == version
+    assert _shim.prebuilt_name(version) != _shim.prebuilt_name(".".join(version.split(".")[:2]) + ".0")
+
+
+def test_nccl_registers_no_buffers_in_graphs_unless_told_to():
+    code = "import os, torch; print(os.environ['NCCL_GRAPH_REGISTER'])"
+    assert run(code, VRALLOC_TORCH=1, NCCL_GRAPH_REGISTER=None)[0] == "0\n"
+    output, errors = run(code, VRALLOC_TORCH=1, NCCL_GRAPH_REGISTER=1)
+    assert output == "1\n" and "can hang" in errors
 
 
 def test_a_prebuilt_shim_needs_no_compiler(tmp_path):
@@ -96,6 +112,7 @@ def test_ranks_that_start_together_compile_once(tmp_path):
     assert run(INSTALL_UNKNOWN_VERSION, XDG_CACHE_HOME=cache, CXX="absent++")[0] == "vralloc\n"
 
 
+@needs(2, 11)
 @pytest.mark.device
 @pytest.mark.parametrize("variable", ["PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"])
 def test_settings_are_honoured_or_reported(variable):
@@ -114,6 +131,12 @@ def test_settings_are_honoured_or_reported(variable):
     assert "of PyTorch: max_split_size_mb\n" in errors
 
 
+def test_ignored_settings_are_named_at_the_start():
+    _, errors = run("import torch", VRALLOC_TORCH=1, PYTORCH_CUDA_ALLOC_CONF="max_split_size_mb:64")
+    assert "of PyTorch: max_split_size_mb\n" in errors
+
+
+@needs(2, 11)
 def test_an_ignored_setting_is_an_ordinary_warning():
     with pytest.warns(UserWarning, match="garbage_collection_threshold"):
         torch._C._accelerator_setAllocatorSettings("garbage_collection_threshold:0.5")

@@ -1,22 +1,19 @@
 """Pools that sleep under PyTorch: graphs, gradients, and work that has nothing to do with them."""
 
+import os
 import re
+import sys
 from pathlib import Path
 
 import pytest
 import torch
-from tensors import filled, holds
+from tensors import capture_copy, filled, holds
 
 import vralloc
 from processes import MIB, finish, run, start
 
 pytestmark = pytest.mark.device
 EXAMPLE = Path(__file__).parents[3] / "examples/sleep_between_phases.py"
-
-
-def capture_copy(source, **options):
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), **options):
-        return graph, source.clone().clone()
 
 
 @pytest.mark.parametrize("discard", [False, True])
@@ -37,7 +34,22 @@ def test_a_graph_sleeps_with_the_pool_that_it_was_captured_in_and_keeps_its_cont
     assert holds(output, 2)
 
 
-def test_other_graphs_sleep_with_the_default_pool_and_wake_for_a_new_capture():
+def test_graphs_on_plain_memory_stay_awake():
+    graph, output = capture_copy(filled(1, 32 * MIB))
+    graph.replay()
+    vralloc.Pool.default().sleep()
+    try:
+        assert vralloc.memory_reserved() >= 64 * MIB and holds(output, 1)
+    finally:
+        vralloc.Pool.default().wake()
+
+
+def test_other_graphs_on_pages_sleep_with_the_default_pool_and_wake_for_a_new_capture():
+    code = "import test_sleep; test_sleep.sleep_with_the_default_pool()"
+    run(code, VRALLOC_TORCH=1, VRALLOC_TORCH_POOLS="pages", PYTHONPATH=os.pathsep.join(sys.path))
+
+
+def sleep_with_the_default_pool():
     default, awake = vralloc.Pool.default(), vralloc.Pool()
     with awake.use():
         source = filled(1, 32 * MIB)

@@ -1,16 +1,19 @@
 """Statistics, limits and running out of memory."""
 
+import ctypes
 import json
 
+import libraries
 import pytest
 import torch
+from releases import needs
 from tensors import filled, holds, limit_to, mebibytes
 
 import vralloc
 from processes import MIB, run
 
 pytestmark = pytest.mark.device
-both_interfaces = pytest.mark.parametrize("api", [torch.cuda, torch.accelerator], ids=["cuda", "accelerator"])
+both_interfaces = pytest.mark.parametrize("api", [torch.cuda, pytest.param(torch.accelerator, marks=needs(2, 9))])
 
 
 def test_statistics_match_the_native_allocators():
@@ -18,7 +21,7 @@ def test_statistics_match_the_native_allocators():
         import json, torch
         kept = [torch.empty(size, dtype=torch.uint8, device="cuda") for size in (1, 700, 1 << 20, 3 << 20, 64 << 20)]
         del kept[3]
-        print(json.dumps([torch.cuda.memory_stats(), torch.accelerator.memory_stats()]))
+        print(json.dumps([getattr(api, "memory_stats", dict)() for api in (torch.cuda, torch.accelerator)]))
     """
     native, ours = (json.loads(run(code, VRALLOC_TORCH=switch)[0]) for switch in (0, 1))
     for theirs, mine in zip(native, ours, strict=True):
@@ -41,6 +44,26 @@ def test_counters_resets_and_empty_cache(api):
     assert (api.max_memory_allocated(), api.max_memory_reserved()) == (before, api.memory_reserved())
     api.reset_accumulated_memory_stats()
     assert api.memory_stats()["allocation.all.allocated"] == 0
+
+
+# The driver's own thread holds up the stream, since empty_cache() keeps the GIL.
+STALL = """
+int cuLaunchHostFunc(void *, void *, long), usleep();
+int stall(void) { return cuLaunchHostFunc(0, usleep, 700000); }
+"""
+
+
+def test_empty_cache_waits_for_a_gpu_that_is_far_behind(tmp_path):
+    stall, tensor = ctypes.CDLL(libraries.build(STALL, tmp_path, "stall")).stall, mebibytes(500)
+    torch.cuda.synchronize()
+    waits = torch.cuda.memory_stats()["num_sync_all_streams"]
+    assert stall() == 0
+    tensor[:4096].copy_(tensor[4096:8192])
+    del tensor
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() < 100 * MIB
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_stats()["num_sync_all_streams"] >= waits + 2
 
 
 def test_memory_summary():

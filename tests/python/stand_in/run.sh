@@ -5,10 +5,15 @@ set -euo pipefail
 root=$(realpath "$(dirname "$0")/../../..")
 source "$root/.ci/lib.sh"
 toolkit=$(cuda_toolkit)
+cuda_12=$(site_packages "$(venv cuda-12 nvidia-cuda-runtime-cu12==12.8.90 nvidia-cuda-nvcc-cu12==12.8.93)")/nvidia
 built=$(mktemp -d)
 trap 'rm -rf "$built"' EXIT
 
 "$root/c_tests/stand_ins/build.sh" "$built"
-"${CC:-cc}" -Wall -Werror -shared -fPIC -isystem "$toolkit/include" -o "$built/runtime.so" \
-    "$root/tests/python/stand_in/runtime.c" "$built/cuda/libcuda.so.1"
-STAND_IN_LAG=16 LD_LIBRARY_PATH=$built/cuda LD_PRELOAD=$built/runtime.so "$@"
+build_runtime() {
+    "${CC:-cc}" -Wall -Werror -shared -fPIC -o "$built/$1" "${@:2}" -isystem "$toolkit/include" \
+        "$root/tests/python/stand_in/runtime.c" "$built/cuda/libcuda.so.1"
+}
+build_runtime runtime-13.so
+build_runtime runtime-12.so -isystem "$cuda_12/cuda_runtime/include" -isystem "$cuda_12/cuda_nvcc/include"
+STAND_IN_LAG=16 LD_LIBRARY_PATH=$built/cuda LD_PRELOAD=$built/runtime-13.so:$built/runtime-12.so "$@"

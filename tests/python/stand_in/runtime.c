@@ -1,12 +1,15 @@
 /* The part of the CUDA runtime that PyTorch's memory handling calls, over the stand-in driver.
  * It is preloaded, since the real runtime talks to the driver through private tables.
+ * It is built for CUDA 13 and for CUDA 12, whose names for the calls that changed are different.
  * Copies, streams, events and captures work. Kernels do nothing. */
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 #include <string.h>
 
 /* The stand-in driver has this version of the call, which cuda.h no longer declares. */
+#if CUDA_VERSION >= 13000
 CUresult cuStreamGetCaptureInfo_v2(CUstream, void *status, void *id, CUgraph *, void *, size_t *);
+#endif
 
 static __thread int current_device;
 
@@ -60,6 +63,11 @@ CALL(cudaDeviceSynchronize, (void), cuCtxSynchronize())
 CALL(cudaMemGetInfo, (size_t *free, size_t *total), cuMemGetInfo(free, total))
 CALL(cudaMalloc, (void **out, size_t bytes), cuMemAlloc((CUdeviceptr *)out, bytes))
 CALL(cudaFree, (void *pointer), pointer ? cuMemFree(ADDRESS(pointer)) : 0)
+CALL(cudaIpcGetMemHandle, (cudaIpcMemHandle_t *out, void *pointer),
+     cuIpcGetMemHandle((CUipcMemHandle *)out, ADDRESS(pointer)))
+CALL(cudaIpcOpenMemHandle, (void **out, cudaIpcMemHandle_t handle, unsigned flags),
+     cuIpcOpenMemHandle((CUdeviceptr *)out, *(CUipcMemHandle *)&handle, flags))
+CALL(cudaIpcCloseMemHandle, (void *pointer), cuIpcCloseMemHandle(ADDRESS(pointer)))
 CALL(cudaHostAlloc, (void **out, size_t bytes, unsigned flags), cuMemHostAlloc(out, bytes, flags))
 CALL(cudaFreeHost, (void *pointer), cuMemFreeHost(pointer))
 CALL(cudaMemsetAsync, (void *to, int byte, size_t bytes, cudaStream_t stream),
@@ -93,10 +101,15 @@ CALL(cudaStreamBeginCapture, (cudaStream_t stream, enum cudaStreamCaptureMode mo
 CALL(cudaStreamEndCapture, (cudaStream_t stream, cudaGraph_t *out), cuStreamEndCapture(stream, out))
 CALL(cudaStreamIsCapturing, (cudaStream_t stream, enum cudaStreamCaptureStatus *out),
      cuStreamIsCapturing(stream, (CUstreamCaptureStatus *)out))
+#if CUDART_VERSION >= 13000
+#define EDGES const cudaGraphEdgeData **edges,
+#else
+#define EDGES
+#endif
 CALL(cudaStreamGetCaptureInfo,
      (cudaStream_t stream, enum cudaStreamCaptureStatus *status, unsigned long long *id, cudaGraph_t *graph,
-      const cudaGraphNode_t **nodes, const cudaGraphEdgeData **edges, size_t *count),
-     cuStreamGetCaptureInfo_v2(stream, status, id, graph, nodes, count))
+      const cudaGraphNode_t **nodes, EDGES size_t *count),
+     cuStreamGetCaptureInfo_v2(stream, (void *)status, (void *)id, graph, nodes, count))
 CALL(cudaGraphGetNodes, (cudaGraph_t graph, cudaGraphNode_t *nodes, size_t *count), GIVE(count, 1))
 CALL(cudaGraphInstantiateWithFlags, (cudaGraphExec_t *out, cudaGraph_t graph, unsigned long long flags),
      cuGraphInstantiateWithFlags(out, graph, flags))

@@ -11,45 +11,70 @@ from collections.abc import Iterator
 from vralloc import _scopes
 from vralloc._errors import Error
 from vralloc._library import c_api
-from vralloc.torch import _settings
+from vralloc.torch import _backing, _settings
 
 __all__ = ["install"]
 
-_SWITCH = "VRALLOC_TORCH"
+_SWITCH, _PINNED_SWITCH = "VRALLOC_TORCH", "VRALLOC_TORCH_PINNED"
+_ON, _OFF = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
 _Listener = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
-_listener = _Listener(lambda settings: _settings.warn_of_ignored(os.fsdecode(settings)))
+_Chooser = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_bool, ctypes.c_bool, ctypes.c_char_p)
 _installing = threading.Lock()
+_callbacks: list[object] = []  # The shim calls them for as long as the process lives.
 
 
-def install() -> None:
+def install(*, pinned: bool | None = None) -> None:
     """Makes vralloc PyTorch's CUDA allocator, in this process and in those that it starts.
 
-    Call it before PyTorch first uses a GPU. Later calls do nothing.
+    Call it before PyTorch first uses a GPU. With `pinned`, which VRALLOC_TORCH_PINNED gives by default, vralloc
+    serves `pin_memory` too. A later call can still turn that on, and does nothing else.
     """
-    # Imported here because importing PyTorch may itself call this function.
+    # Imported first because importing PyTorch may itself call this function.
+    import torch  # noqa: F401
+
+    if pinned is None:
+        pinned = _read_switch(_PINNED_SWITCH) in _ON
+    with _installing:
+        shim = _replace_allocator()
+        if pinned:
+            shim.vralloc_torch_serve_pinned_memory()
+            os.environ.setdefault(_PINNED_SWITCH, "1")
+
+
+@functools.cache
+def _replace_allocator() -> ctypes.CDLL:
     import torch
 
     from vralloc.torch import _shim
 
-    with _installing:
-        build = _shim.supported_build(torch)
-        if torch.cuda.get_allocator_backend() == "vralloc":
-            return
-        if torch.cuda.is_initialized():
-            raise Error(
-                "vralloc.torch.install() came too late: PyTorch has already initialised CUDA. "
-                f"Call it before anything uses a GPU, or set {_SWITCH}=1 in the environment."
-            )
-        c_api()  # The shim binds to the library that is loaded.
-        shim = ctypes.CDLL(str(_shim.find_or_compile(build)))
-        swap = shim.vralloc_torch_install
-        swap.restype = ctypes.c_char_p
-        if failure := swap(_listener):
-            raise Error(f"vralloc could not replace PyTorch's allocator: {os.fsdecode(failure)}")
-        _scopes.add_hook(functools.partial(_follow_scope, shim))
-        _settings.disable_nccl_registration()
-        # A worker needs vralloc to open the tensors that this process sends it.
-        os.environ.setdefault(_SWITCH, "1")
+    build, wish = _shim.supported_build(torch), _backing.read_wish()
+    if torch.cuda.is_initialized():
+        raise Error(
+            "vralloc.torch.install() came too late: PyTorch has already initialised CUDA. "
+            f"Call it before anything uses a GPU, or set {_SWITCH}=1 in the environment. "
+            "In a notebook, restart the kernel and call it in the first cell."
+        )
+    c_api()  # The shim binds to the library that is loaded.
+    shim = ctypes.CDLL(str(_shim.find_or_compile(build)))
+    listener = _Listener(lambda settings: _settings.warn_of_ignored(os.fsdecode(settings)))
+    chooser = _Chooser(functools.partial(_backing.choose, wish))
+    _callbacks.extend((listener, chooser))
+    swap = shim.vralloc_torch_install
+    swap.restype = ctypes.c_char_p
+    if failure := swap(listener, chooser):
+        raise Error(f"vralloc could not replace PyTorch's allocator: {os.fsdecode(failure)}")
+    _scopes.add_hook(functools.partial(_follow_scope, shim))
+    # A worker needs vralloc to open the tensors that this process sends it.
+    os.environ.setdefault(_SWITCH, "1")
+    _settings.disable_nccl_registration()
+    return shim
+
+
+def _read_switch(name: str, *other_words: str) -> str:
+    word = os.environ.get(name, "").strip().lower()
+    if word not in (*_ON, *_OFF, *other_words):
+        raise Error(f"{name} must be one of {', '.join(('1', '0', *other_words))}, not {os.environ[name]!r}")
+    return word
 
 
 @contextlib.contextmanager
@@ -67,11 +92,9 @@ def _follow_scope(shim: ctypes.CDLL, is_pool: bool) -> Iterator[None]:
 
 def _autoload() -> None:
     """Called at the end of `import torch`, through the package's `torch.backends` entry point."""
-    switch = os.environ.get(_SWITCH, "").strip().lower()
-    if switch in ("", "0", "false", "no", "off"):
+    switch = _read_switch(_SWITCH, "verbose")
+    if switch in _OFF:
         return
-    if switch not in ("1", "true", "yes", "on", "verbose"):
-        raise Error(f"{_SWITCH} must be 1, 0 or verbose, not {os.environ[_SWITCH]!r}")
     install()
     if switch == "verbose":
         sys.stderr.write(f"vralloc {c_api().version().decode()} is PyTorch's allocator in process {os.getpid()}\n")

@@ -10,14 +10,23 @@ _NCCL_HOOKS = ("TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK", "NCCL_USE_TENSOR
 def warn_of_ignored(settings: str) -> None:
     """`settings` is in the form of PYTORCH_ALLOC_CONF, and PyTorch has already checked it."""
     names = re.findall(r"(\w+)\s*:", re.sub(r"\[.*?\]", "", settings))
-    # Pinned memory stays with PyTorch's own allocator, which reads its settings as ever.
+    # PyTorch's pinned allocator reads its settings as ever.
     ignored = [name for name in names if name != "per_process_memory_fraction" and not name.startswith("pinned_")]
     if ignored:
         warnings.warn(f"vralloc ignores these allocator settings of PyTorch: {', '.join(ignored)}", stacklevel=4)
 
 
 def disable_nccl_registration() -> None:
-    """NCCL would keep using the pages that were under a segment when it was registered."""
+    """NCCL would keep using the pages that were under a buffer when it was registered.
+
+    In a graph it can also hang, if one rank's buffer spans two pages and another's does not.
+    """
+    if os.environ.setdefault("NCCL_GRAPH_REGISTER", "0").strip() != "0":
+        warnings.warn(
+            "with NCCL_GRAPH_REGISTER on, a graphed collective can hang unless its tensors were allocated "
+            "in a capture or a MemPool, since vralloc keeps all others on pages",
+            stacklevel=3,
+        )
     for name in _NCCL_HOOKS:
         if os.environ.get(name, "0").lower() not in ("", "0", "n", "no", "f", "false"):
             os.environ[name] = "0"

@@ -15,8 +15,9 @@ from typing import Any, NamedTuple
 from vralloc._errors import Error
 from vralloc._library import NATIVE_FOLDER, SONAME
 
-OLDEST = (2, 11)
+OLDEST = (2, 8)
 SOURCES = Path(__file__).parent / "shim"
+_ALLOCATOR_HEADERS = ("c10/c*/*Allocator*.h", "ATen/core/CachingHostAllocator.h")
 
 
 class Build(NamedTuple):
@@ -28,13 +29,17 @@ class Build(NamedTuple):
     cxx11_abi: bool
 
 
+def _numbers(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)))
+
+
 def supported_build(torch: Any) -> Build:
     version = str(torch.__version__)
     if torch.version.hip:
         raise Error(f"vralloc.torch does not support ROCm builds of PyTorch, and this is {version}")
     if not torch.version.cuda:
         raise Error(f"vralloc.torch needs a CUDA build of PyTorch, and {version} has no CUDA")
-    if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST:
+    if _numbers(version) < OLDEST:
         raise Error(f"vralloc.torch needs PyTorch {OLDEST[0]}.{OLDEST[1]} or later, and this is {version}")
     return Build(Path(torch.__file__).parent, version, torch.version.git_version, torch.compiled_with_cxx11_abi())
 
@@ -110,22 +115,32 @@ def _compiler(build: Build) -> list[str]:
     for command in [named] if named else [["c++"], ["g++"], ["clang++"]]:
         if shutil.which(command[0]):
             return command
-    prebuilt = sorted(path.stem.partition("-")[2] for path in (NATIVE_FOLDER / "lib").glob(prebuilt_name("*")))
+    prebuilt = [path.stem.partition("-")[2] for path in (NATIVE_FOLDER / "lib").glob(prebuilt_name("*"))]
+    prebuilt.sort(key=_numbers)
     raise Error(
         f"vralloc needs a C++ compiler to build its shim for PyTorch {build.version}, and "
         + (f"CXX names {named[0]!r}, which was not found" if named else "found none: install g++ or set CXX")
-        + (f". This wheel needs none for PyTorch {' or '.join(prebuilt)}." if prebuilt else ".")
+        + (f". This wheel needs none for PyTorch {', '.join(prebuilt)}." if prebuilt else ".")
     )
+
+
+def _feature_flags(build: Build) -> list[str]:
+    """Says which of the names that versions.hpp asks about are in this PyTorch's interface."""
+    asked = set(re.findall(r"#if !?TORCH_HAS_(\w+)", (SOURCES / "versions.hpp").read_text()))
+    headers = [header for pattern in _ALLOCATOR_HEADERS for header in (build.folder / "include").glob(pattern)]
+    code = re.sub(r"//.*", "", "\n".join(header.read_text("utf-8") for header in headers))
+    present = set(re.findall(r"\w+", code))
+    return [f"-DTORCH_HAS_{name}={name in present:d}" for name in sorted(asked)]
 
 
 def compile_shim(build: Build, headers: Sequence[Path], library: Path, output: Path, flags: Sequence[str] = ()) -> None:
     """`headers` are the folders of vralloc's and CUDA's headers, and `library` is libvralloc."""
     command = [*_compiler(build), "-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-shared", "-fvisibility=hidden", *flags]
-    command += [f"-D_GLIBCXX_USE_CXX11_ABI={build.cxx11_abi:d}"]
+    command += [f"-D_GLIBCXX_USE_CXX11_ABI={build.cxx11_abi:d}", *_feature_flags(build)]
     command += [f"-isystem{folder}" for folder in [build.folder / "include", *headers]]
     command += [str(SOURCES / "shim.cpp"), "-o", str(output), str(library)]
     # The CUDA runtime is not linked: the shim gets whichever version libc10_cuda brings.
-    command += [f"-L{build.folder / 'lib'}", "-lc10", "-lc10_cuda"]
+    command += [f"-L{build.folder / 'lib'}", "-lc10", "-lc10_cuda", "-ltorch_cpu"]
     result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if result.returncode:
         raise Error(

@@ -10,7 +10,7 @@
 
 namespace vralloc_torch {
 
-class Allocator final : public CUDAAllocator {
+class Allocator final : public NewestAllocator {
  public:
   // Never destroyed: tensors are still freed while the process exits.
   static inline Allocator *instance = nullptr;
@@ -21,8 +21,15 @@ class Allocator final : public CUDAAllocator {
 
   void apply_configured_fraction() {
     for (DeviceIndex device = 0; device < blocks_.device_count(); ++device) {
-      setMemoryFraction(CUDAAllocatorConfig::per_process_memory_fraction(), device);
+      setMemoryFraction(configured_fraction(), device);
     }
+  }
+
+  // vralloc's pressure callback.
+  void make_room(DeviceIndex device) {
+    collect_sent_tensors();
+    // The native allocator's frees would ruin a capture.
+    if (blocks_.native.if_started() && !may_be_capturing(device)) blocks_.native.empty_cache(kNoPool);
   }
 
   std::string name() override { return "vralloc"; }
@@ -31,7 +38,7 @@ class Allocator final : public CUDAAllocator {
   void init(int device_count) override {
     const bool first = !initialized();
     blocks_.add_devices(static_cast<DeviceIndex>(device_count));
-    if (first && CUDAAllocatorConfig::per_process_memory_fraction() < 1) apply_configured_fraction();
+    if (first && configured_fraction() < 1) apply_configured_fraction();
   }
 
   // Blocks
@@ -60,7 +67,7 @@ class Allocator final : public CUDAAllocator {
 
   c10::DeleterFnPtr raw_deleter() const override { return &deleter; }
 
-  using CUDAAllocator::recordStream;
+  using NewestAllocator::recordStream;
   void recordStream(const c10::DataPtr &data, c10::cuda::CUDAStream stream) override {
     // Tensors over another owner's memory have another deleter, and that owner orders their reuse.
     if (!data.get() || data.get_deleter() != &deleter) return;
@@ -85,12 +92,10 @@ class Allocator final : public CUDAAllocator {
 
   void emptyCache(MempoolId_t pool) override {
     for (DeviceIndex device = 0; device < blocks_.device_count(); ++device) {
-      // A released pool gives its memory back by itself. Keeping a byte keeps the idle host pages,
-      // as PyTorch keeps its pinned memory.
-      if (pool == kNoPool) check(vralloc_trim(gpu(device), 1));
+      if (pool == kNoPool) trim_fully(device);  // A released pool gives its memory back by itself.
       blocks_.at(device).pools.forget_emptied();
     }
-    if (CUDAAllocator *native = blocks_.native.if_started()) native->emptyCache(pool);
+    blocks_.native.empty_cache(pool);
     if (!blocks_.history.enabled()) return;
     for (DeviceIndex device = 0; device < blocks_.device_count(); ++device) {
       blocks_.history.trimmed(device);
@@ -116,13 +121,15 @@ class Allocator final : public CUDAAllocator {
   DeviceStats getDeviceStats(DeviceIndex device) override {
     Gpu &state = blocks_.at(device);
     DeviceStats stats = device_stats(device, state.pools, blocks_.native);
-    stats.num_ooms += state.out_of_memory_errors;
+    stats.num_ooms = state.out_of_memory_errors;
+    stats.num_sync_all_streams += state.caches_emptied;
     return stats;
   }
 
   void resetAccumulatedStats(DeviceIndex device) override {
     reset_stats(device, VRALLOC_RESET_TOTALS, &CUDAAllocator::resetAccumulatedStats);
     blocks_.at(device).out_of_memory_errors = 0;
+    blocks_.at(device).caches_emptied = 0;
   }
 
   void resetPeakStats(DeviceIndex device) override {
@@ -138,8 +145,7 @@ class Allocator final : public CUDAAllocator {
 
   // Pools
 
-  void createOrIncrefPool(DeviceIndex device, MempoolId_t pool,
-                          std::shared_ptr<CUDAAllocator> source) override {
+  void createOrIncrefPool(DeviceIndex device, MempoolId_t pool, PoolSource source) override {
     pools(device).retain(pool, std::move(source));
   }
   void beginAllocateToPool(DeviceIndex device, MempoolId_t pool, Pools::Filter filter) override {
@@ -148,10 +154,8 @@ class Allocator final : public CUDAAllocator {
   void endAllocateToPool(DeviceIndex device, MempoolId_t pool) override {
     pools(device).end_route(pool);
   }
-#if TORCH_AT_LEAST(13)
   void markCaptureBegin(DeviceIndex device) override { blocks_.native.capture_began(device); }
   void markCaptureEnd(DeviceIndex device) override { blocks_.native.capture_ended(device); }
-#endif
   void releasePool(DeviceIndex device, MempoolId_t pool) override {
     if (!blocks_.forked) pools(device).release(pool);
   }
@@ -166,16 +170,24 @@ class Allocator final : public CUDAAllocator {
   }
   bool checkPoolLiveAllocations(DeviceIndex device, MempoolId_t pool,
                                 const std::unordered_set<void *> &expected) override {
-    return has_exactly(pools(device).handle(pool), expected);
+    const PoolChoice found = pools(device).find(pool);
+    if (found.native) return blocks_.native.start().checkPoolLiveAllocations(device, pool, expected);
+    return has_exactly(found.handle, expected);
   }
   std::shared_ptr<AllocatorState> getCheckpointState(DeviceIndex device, MempoolId_t pool) override {
-    return std::make_shared<Checkpoint>(pools(device).handle(pool));
+    const PoolChoice found = pools(device).find(pool);
+    if (found.native) return blocks_.native.start().getCheckpointState(device, pool);
+    return std::make_shared<Checkpoint>(found.handle);
   }
 
   CheckpointDelta setCheckpointPoolState(DeviceIndex device,
                                          std::shared_ptr<AllocatorState> state) override {
     const auto *const saved = dynamic_cast<const Checkpoint *>(state.get());
-    TORCH_CHECK(saved, "the checkpoint was not made by vralloc");
+    if (!saved) {
+      CheckpointDelta delta = blocks_.restore_native(device, std::move(state));
+      for (c10::DataPtr &data : delta.dataptrs_allocd) data = owned(data.release_context(), device);
+      return delta;
+    }
     const auto before = live_blocks(saved->pool);
     blocks_.restore(saved->pool, before, saved->blocks);
     CheckpointDelta delta;
@@ -204,7 +216,7 @@ class Allocator final : public CUDAAllocator {
     info.config_metadata.max_split_size = SIZE_MAX;
     info.config_metadata.pinned_num_register_threads = CUDAAllocatorConfig::pinned_num_register_threads();
     info.config_metadata.pinned_use_host_register = CUDAAllocatorConfig::pinned_use_cuda_host_register();
-    info.config_metadata.last_allocator_settings = c10::CachingAllocator::getAllocatorSettings();
+    info.config_metadata.last_allocator_settings = allocator_settings();
     return info;
   }
 
@@ -222,23 +234,23 @@ class Allocator final : public CUDAAllocator {
   void setUserMetadata(const std::string &metadata) override { History::user_metadata = metadata; }
   std::string getUserMetadata() override { return History::user_metadata; }
   void attachAllocatorTraceTracker(AllocatorTraceTracker tracker) override {
+    init(c10::cuda::device_count());
+    for (DeviceIndex device = 0; device < blocks_.device_count(); ++device) {
+      pools(device).tracked().add_tracker(tracker);
+    }
     blocks_.native.add_tracker(std::move(tracker));
   }
 
-#if TORCH_AT_LEAST(12)
   History::Stack getContextForPointer(const void *ptr) override {
     const auto block = block_at(ptr);
     return blocks_.history.stack_of(block ? block->ptr : ptr);
   }
   // Only `throw_on_cudamalloc_oom` rejects allocations, and that setting is ignored.
   void attachOomRejectionObserver(OomRejectionObserver) override {}
-#endif
-#if TORCH_AT_LEAST(14)
   bool supportsUserMetadata() override { return true; }
   void annotateMemory(const void *ptr, const std::string &metadata) override {
     blocks_.annotate(const_cast<void *>(ptr), metadata);
   }
-#endif
 
   // Other devices and processes
 
@@ -297,6 +309,23 @@ class Allocator final : public CUDAAllocator {
     const cudaStream_t handle = stream.stream();
     const bool own_stream = blocks_.at(device).streams.attach(stream, handle);
     return blocks_.allocate(bytes, device, handle, own_stream, is_workspace);
+  }
+
+  bool may_be_capturing(DeviceIndex device) {
+    if (pools(device).may_be_capturing()) return true;
+    const c10::cuda::CUDAGuard guard(device);
+    return c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None;
+  }
+
+  // A trim gives up on a GPU that is far behind, whereas PyTorch's own waits for it.
+  void trim_fully(DeviceIndex device) {
+    ++blocks_.at(device).caches_emptied;
+    const uint64_t waits = stats_of(device).host_waits;
+    check(vralloc_trim(gpu(device), kKeepHostPages));
+    if (stats_of(device).host_waits == waits || may_be_capturing(device)) return;
+    const c10::cuda::CUDAGuard guard(device);
+    C10_CUDA_CHECK(cudaDeviceSynchronize());
+    check(vralloc_trim(gpu(device), kKeepHostPages));
   }
 
   Pools &pools(DeviceIndex device) {

@@ -20,13 +20,16 @@ struct Gpu {
   std::atomic<vralloc_pool> workspace_pool{0};  // It never sleeps.
   // Errors thrown. vralloc's own count includes each failed last resort.
   std::atomic<int64_t> out_of_memory_errors{0};
+  // PyTorch counts each as a wait for all streams, whether it waited or not.
+  std::atomic<int64_t> caches_emptied{0};
 };
 
 class Blocks {
  public:
   explicit Blocks(CUDAAllocator *replaced)
       : native(replaced),
-        history([this](DeviceIndex device) { return segments_of(device, at(device).pools, native); }) {}
+        history([this](DeviceIndex device) { return segments_of(device, at(device).pools, native); },
+                [this](const BlockFacts &block) { return mapping_around(block, native); }) {}
 
   Native native;
   History history;
@@ -66,12 +69,13 @@ class Blocks {
     if (C10_UNLIKELY(is_workspace && pool.handle == 0)) {
       pool.handle = made_once(at(device).workspace_pool, device, nullptr);
     }
-    // Overflow must come after the last resorts that only PyTorch has.
-    const bool has_last_resorts = native.if_started() || at(device).pools.may_have_spares();
-    const uint32_t flags = has_last_resorts ? VRALLOC_REQUEST_NO_OVERFLOW : 0;
+    // Overflow must come after the pools that lend their memory.
+    const uint32_t flags = at(device).pools.may_have_spares() ? VRALLOC_REQUEST_NO_OVERFLOW : 0;
     vralloc_block block;
     const vralloc_status status = take(bytes, device, stream, pool.handle, flags, block);
     if (C10_UNLIKELY(status != VRALLOC_OK)) block = recover(status, bytes, device, stream, flags, pool);
+    if (C10_UNLIKELY(pool.native)) return adopt_native(block.ptr, bytes, device, stream, pool.id);
+    if (C10_UNLIKELY(pool.is_mem_pool)) at(device).pools.tracked().allocated(block.ptr, pool.id);
     if (C10_UNLIKELY(!own_stream || watched())) {
       const BlockFacts facts{block.ptr, block.size, bytes, device, stream, pool.id};
       if (!own_stream) ledger.add(Ledger::Reason::kExternalStream, facts);
@@ -100,15 +104,24 @@ class Blocks {
     }
   }
 
-#if TORCH_AT_LEAST(14)
+  // The same for a pool of the native allocator. The new pointers still carry its deleter.
+  CheckpointDelta restore_native(DeviceIndex device, std::shared_ptr<AllocatorState> state) {
+    CheckpointDelta delta = native.start().setCheckpointPoolState(device, std::move(state));
+    native.report(device);
+    for (void *const ptr : delta.ptrs_freed) ledger.take(ptr);
+    for (const c10::DataPtr &data : delta.dataptrs_allocd) {
+      ledger.add(Ledger::Reason::kNativePool, {data.get(), 0, 0, device, nullptr, kNoPool});
+    }
+    return delta;
+  }
+
   void annotate(void *ptr, std::string metadata) {
     const auto facts = facts_of(ptr);
-    if (!facts) return;
+    if (!facts || !kAnnotateAction) return;
     std::swap(metadata, History::user_metadata);
     const auto restore = c10::make_scope_exit([&] { History::user_metadata = metadata; });
-    history.note(TraceEntry::ANNOTATE, *facts);
+    history.note(*kAnnotateAction, *facts);
   }
-#endif
 
  private:
   bool watched() const {
@@ -148,30 +161,44 @@ class Blocks {
     return known = pool;
   }
 
-  // The native allocator tells the profiler itself.
   C10_NOINLINE void *allocate_native(size_t bytes, DeviceIndex device, cudaStream_t stream,
                                      MempoolId_t pool) {
-    void *const ptr = native.start().raw_alloc_with_stream(bytes, stream);
+    if (void *const ptr = native.allocate(bytes, device, stream)) {
+      return adopt_native(ptr, bytes, device, stream, pool);
+    }
+    using c10::CachingAllocator::format_size;
+    const vralloc_stats stats = stats_of(device);
+    const size_t limit = stats.limit_bytes;
+    fail(bytes, device, stream, pool,
+         c10::str("a pool that PyTorch's allocator serves could not grow on cuda:", int{device}, ". ",
+                  format_size(stats.allocated_bytes.current), " is allocated and ",
+                  format_size(stats.reserved_bytes.current), " reserved",
+                  limit == SIZE_MAX ? "" : ", under a limit of " + format_size(limit), ". The GPU has ",
+                  format_size(free_bytes(device)), " free."));
+  }
+
+  // The native allocator tells the profiler itself.
+  C10_NOINLINE void *adopt_native(void *ptr, size_t bytes, DeviceIndex device, cudaStream_t stream,
+                                  MempoolId_t pool) {
     const BlockFacts facts{ptr, bytes, bytes, device, stream, pool};
     ledger.add(Ledger::Reason::kNativePool, facts);
     if (history.enabled()) history.allocated(facts);
     return ptr;
   }
 
-  // Tries the last resorts after a failed allocation, or throws.
+  // Tries the last resorts after a failed allocation, or throws. `pool` becomes the one that served.
   C10_NOINLINE vralloc_block recover(vralloc_status status, size_t bytes, DeviceIndex device,
                                      cudaStream_t stream, uint32_t flags, PoolChoice &pool) {
     if (status != VRALLOC_OUT_OF_MEMORY) check(status);
     std::string cause = vralloc_last_error();
-    vralloc_block block;
-    CUDAAllocator *const native_pools = native.if_started();
-    if (native_pools && !at(device).pools.may_be_capturing()) {  // Its frees would ruin a capture.
-      native_pools->emptyCache();
-      if (take(bytes, device, stream, pool.handle, flags, block) == VRALLOC_OK) return block;
-    }
+    vralloc_block block{};
     if (pool.id == kNoPool) {
       for (const PoolChoice &spare : at(device).pools.spares()) {
-        if (take(bytes, device, stream, spare.handle, flags, block) != VRALLOC_OK) continue;
+        // With no room to grow, the native allocator turns to its own spare pools.
+        const bool is_served = spare.native
+                                   ? (block.ptr = native.try_allocate(bytes, device, stream)) != nullptr
+                                   : take(bytes, device, stream, spare.handle, flags, block) == VRALLOC_OK;
+        if (!is_served) continue;
         pool = spare;
         return block;
       }
@@ -180,8 +207,13 @@ class Blocks {
       if (take(bytes, device, stream, pool.handle, 0, block) == VRALLOC_OK) return block;
       cause = vralloc_last_error();
     }
+    fail(bytes, device, stream, pool.id, cause);
+  }
+
+  [[noreturn]] void fail(size_t bytes, DeviceIndex device, cudaStream_t stream, MempoolId_t pool,
+                         const std::string &cause) {
     ++at(device).out_of_memory_errors;
-    report_out_of_memory(bytes, device, stream, pool.id);
+    report_out_of_memory(bytes, device, stream, pool);
     // Batch-size finders look for the first sentence.
     C10_THROW_ERROR(OutOfMemoryError, "CUDA out of memory. Tried to allocate " +
                                           c10::CachingAllocator::format_size(bytes) +
@@ -194,7 +226,7 @@ class Blocks {
     const auto facts = entry ? std::optional(entry->block) : watched() ? facts_of(ptr) : std::nullopt;
     if (facts && history.enabled()) history.freeing(*facts);
     if (entry && entry->reason == Ledger::Reason::kNativePool) {
-      native.start().raw_delete(ptr);
+      native.free(ptr, facts->device);
       return VRALLOC_OK;
     }
     if (const auto *trace = c10::impl::GPUTrace::get_trace()) {

@@ -1,24 +1,22 @@
 // Names and checks that every part of the shim uses.
 #pragma once
 
-#include <c10/cuda/CUDACachingAllocator.h>
-#include <torch/headeronly/version.h>
 #include <vralloc.h>
 
 #include <mutex>
 #include <optional>
 #include <vector>
 
-#define TORCH_AT_LEAST(minor) (TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= (minor))
+#include "versions.hpp"
 
 namespace vralloc_torch {
 
-using namespace c10::cuda::CUDACachingAllocator;
-using c10::DeviceIndex;
-using c10::MempoolId_t;
 using Lock = std::lock_guard<std::mutex>;
 
 constexpr MempoolId_t kNoPool{0, 0};
+
+// A trim that keeps a byte keeps the idle host pages, as PyTorch keeps its pinned memory.
+constexpr size_t kKeepHostPages = 1;
 
 inline vralloc_device gpu(DeviceIndex index) { return {VRALLOC_CUDA, index}; }
 

@@ -14,12 +14,12 @@ class History {
  public:
   using Stack = std::shared_ptr<c10::GatheredContext>;
   using Survey = std::function<std::vector<SegmentInfo>(DeviceIndex)>;
-  using Annotation = c10::CachingDeviceAllocator::AnnotationEntry;
+  using Locate = std::function<Mapping(const BlockFacts &)>;
 
   static inline thread_local std::vector<std::string> compile_contexts;
   static inline thread_local std::string user_metadata;
 
-  explicit History(Survey survey) : survey_(std::move(survey)) {}
+  History(Survey survey, Locate locate) : survey_(std::move(survey)), locate_(std::move(locate)) {}
 
   bool enabled() const { return enabled_.load(std::memory_order_relaxed); }
 
@@ -27,9 +27,7 @@ class History {
                  RecordContext when, bool clear, const std::vector<std::string> &skipped) {
     TORCH_CHECK(when == RecordContext::NEVER || gather, "stacks were asked for with no recorder");
     uint32_t skipped_actions = 0;
-    for (const auto &name : skipped) {
-      skipped_actions |= 1u << c10::CachingDeviceAllocator::parseTraceEntryAction(name);
-    }
+    for (const auto &name : skipped) skipped_actions |= bit_of_action(name);
     Lock lock(mutex_);
     if (!enabled || clear) {
       for (Trace &trace : traces_) trace.events.clear();
@@ -39,7 +37,7 @@ class History {
     if (enabled && !enabled_) {
       traces_.resize(device_count);
       for (DeviceIndex device = 0; device < device_count; ++device) {
-        traces_[device].mapped = mappings_of(survey_(device));
+        traces_[device].mapped = mappings_of(survey(device));
       }
     }
     skipped_actions_ = skipped_actions;
@@ -55,10 +53,15 @@ class History {
     Lock lock(mutex_);
     if (!enabled_) return;
     const auto start = reinterpret_cast<size_t>(block.ptr);
-    const auto &mapped = traces_[block.device].mapped;
-    const auto around = first_ending_after(mapped, start);
-    if (around == mapped.end() || start < around->start || around->end < start + block.size) {
-      record_mappings(block.device, survey_(block.device), stack);
+    Trace &trace = traces_[block.device];
+    trace.survey_debt -= std::min(trace.survey_debt, kRangesSurveyedPerBlock);
+    const auto around = first_ending_after(trace.mapped, start);
+    if (around == trace.mapped.end() || start < around->start || around->end < start + block.size) {
+      if (trace.survey_debt == 0) {
+        record_mappings(block.device, survey(block.device), stack);
+      } else {
+        record_mapping(block.device, locate_(block), stack);
+      }
     }
     live_[block.ptr] = {stack, block.pool};
     record(TraceEntry::ALLOC, block, stack);
@@ -87,11 +90,11 @@ class History {
   void trimmed(DeviceIndex device) {
     const Stack stack = gather(RecordContext::ALL);
     Lock lock(mutex_);
-    if (enabled_) record_mappings(device, survey_(device), stack);
+    if (enabled_) record_mappings(device, survey(device), stack);
   }
 
   void annotate(DeviceIndex device, const std::vector<std::pair<std::string, std::string>> &fields) {
-    Annotation entry(device, c10::getApproximateTime());
+    AnnotationEntry entry(device, c10::getApproximateTime());
     for (const auto &[name, value] : fields) entry.recordUserMetadata(name, value);
     Lock lock(mutex_);
     if (enabled_) push(annotations_, std::move(entry));
@@ -132,7 +135,20 @@ class History {
   struct Trace {
     std::deque<TraceEntry> events;
     std::vector<Mapping> mapped;  // As the events so far describe it.
+    size_t survey_debt = 0;       // The ranges of the last survey that no allocation has paid for.
   };
+
+  // Only a survey of every range finds what was unmapped. Each allocation pays for so many, which
+  // keeps the cost constant. In between, the record gains new segments but loses no old ones.
+  static constexpr size_t kRangesSurveyedPerBlock = 64;
+
+  std::vector<SegmentInfo> survey(DeviceIndex device) {
+    std::vector<SegmentInfo> segments = survey_(device);
+    size_t ranges = 0;
+    for (const SegmentInfo &segment : segments) ranges += segment.blocks.size();
+    traces_[device].survey_debt = ranges;
+    return segments;
+  }
 
   Stack gather(RecordContext level) const { return when_ >= level ? gather_.load()() : nullptr; }
 
@@ -156,17 +172,35 @@ class History {
 
   void record(TraceEntry::Action action, const BlockFacts &block, const Stack &stack) {
     if (skipped_actions_ & (1u << action)) return;
-    push(traces_[block.device].events,
-         TraceEntry(action, block.device, reinterpret_cast<size_t>(block.ptr), block.requested_size,
-                    block.stream, block.pool, c10::getApproximateTime(),
-                    when_ >= RecordContext::ALLOC ? stack : nullptr,
-                    compile_contexts.empty() ? "N/A" : compile_contexts.back(), user_metadata));
+    TraceEntry entry(action, block.device, reinterpret_cast<size_t>(block.ptr), block.requested_size,
+                     block.stream, block.pool, c10::getApproximateTime(),
+                     when_ >= RecordContext::ALLOC ? stack : nullptr,
+                     compile_contexts.empty() ? "N/A" : compile_contexts.back());
+    set_user_metadata(entry, user_metadata);
+    push(traces_[block.device].events, std::move(entry));
+  }
+
+  void record_mappings(DeviceIndex device, const std::vector<SegmentInfo> &segments,
+                       const Stack &stack) {
+    const std::vector<Mapping> before = std::exchange(traces_[device].mapped, mappings_of(segments));
+    record_changes(device, before, traces_[device].mapped, stack);
+  }
+
+  // Puts one segment in place of whatever the record has at its addresses.
+  void record_mapping(DeviceIndex device, const Mapping &segment, const Stack &stack) {
+    std::vector<Mapping> &mapped = traces_[device].mapped;
+    const auto first = first_ending_after(mapped, segment.start);
+    const auto is_beyond = [&](const Mapping &other) { return other.start >= segment.end; };
+    const auto last = std::find_if(first, mapped.cend(), is_beyond);
+    const std::vector<Mapping> before(first, last), now{segment};
+    mapped.insert(mapped.erase(first, last), segment);
+    record_changes(device, before, now, stack);
   }
 
   // PyTorch's viewer undoes events from the last to the first, so they must account for every
   // address that was mapped or unmapped on the way.
-  void record_mappings(DeviceIndex device, const std::vector<SegmentInfo> &segments,
-                       const Stack &stack) {
+  void record_changes(DeviceIndex device, const std::vector<Mapping> &before,
+                      const std::vector<Mapping> &now, const Stack &stack) {
     const auto record_each = [&](TraceEntry::Action action, const std::vector<Mapping> &parts) {
       for (const Mapping &part : parts) {
         const size_t size = part.end - part.start;
@@ -174,11 +208,8 @@ class History {
                         static_cast<cudaStream_t>(part.stream), part.pool}, stack);
       }
     };
-    std::vector<Mapping> &before = traces_[device].mapped;
-    std::vector<Mapping> now = mappings_of(segments);
     record_each(TraceEntry::SEGMENT_UNMAP, difference(before, now));
     record_each(TraceEntry::SEGMENT_MAP, difference(now, before));
-    before = std::move(now);
   }
 
   void copy_events(DeviceIndex device_count, SnapshotInfo &info) {
@@ -195,6 +226,7 @@ class History {
   }
 
   const Survey survey_;
+  const Locate locate_;
   std::atomic<bool> enabled_{false};
   std::atomic<RecordContext> when_{RecordContext::NEVER};
   std::atomic<CreateContextFn> gather_{nullptr};
@@ -203,7 +235,7 @@ class History {
   uint32_t skipped_actions_ = 0;
   std::unordered_map<const void *, Live> live_;
   std::vector<Trace> traces_;
-  std::deque<Annotation> annotations_;
+  std::deque<AnnotationEntry> annotations_;
   c10::ApproximateClockToUnixTimeConverter clock_;
 };
 

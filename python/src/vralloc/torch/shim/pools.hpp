@@ -4,7 +4,9 @@
 #include <map>
 #include <thread>
 
+#include "backing.hpp"
 #include "native.hpp"
+#include "trackers.hpp"
 
 namespace vralloc_torch {
 
@@ -12,6 +14,7 @@ struct PoolChoice {
   MempoolId_t id = kNoPool;
   vralloc_pool handle = 0;
   bool native = false;
+  bool is_mem_pool = false;
 };
 
 class Pools {
@@ -19,6 +22,8 @@ class Pools {
   using Filter = std::function<bool(cudaStream_t)>;
 
   Pools(DeviceIndex device, Native &native) : device_(device), native_(native) {}
+
+  TrackedSegments &tracked() { return tracked_; }
 
   // The latest route that accepts the stream. Takes no lock while there are no routes.
   PoolChoice choose(cudaStream_t stream) {
@@ -34,10 +39,10 @@ class Pools {
 
   bool may_have_spares() const { return has_had_spares_.load(std::memory_order_relaxed); }
 
-  void retain(MempoolId_t id, std::shared_ptr<CUDAAllocator> source) {
+  void retain(MempoolId_t id, PoolSource source) {
+    const Backing backing = source ? Backing::kNative : backing_if_new(id);
     Lock lock(mutex_);
-    if (source && !pools_.count(id)) pools_[id].choice = {id, 0, true};
-    if (retain_locked(id, false).native) native_.start().createOrIncrefPool(device_, id, std::move(source));
+    if (retain_locked(id, backing, true).native) native_.start().createOrIncrefPool(device_, id, source);
   }
 
   void release(MempoolId_t id) {
@@ -46,14 +51,17 @@ class Pools {
     const PoolChoice choice = pool.choice;
     if (--pool.users == 0) pools_.erase(id);
     if (choice.native) return native_.start().releasePool(device_, id);
-    if (!pools_.count(id)) check(vralloc_pool_release(choice.handle));
+    if (pools_.count(id)) return;
+    tracked_.releasing(id);
+    check(vralloc_pool_release(choice.handle));
   }
 
   // PyTorch does not say whether a route is for a capture, so each is announced as one.
   void begin_route(MempoolId_t id, Filter filter) {
+    const Backing backing = backing_if_new(id);
     Lock lock(mutex_);
     wake_if_asleep(id);
-    const PoolChoice choice = retain_locked(id, true);
+    const PoolChoice choice = retain_locked(id, backing, false);
     if (choice.native) native_.start().beginAllocateToPool(device_, id, filter);
     check(vralloc_capture_begin(gpu(device_)));
     routes_.push_back({choice, std::move(filter), std::this_thread::get_id()});
@@ -79,7 +87,7 @@ class Pools {
   void set_spare(MempoolId_t id, bool spare) {
     Lock lock(mutex_);
     Pool &pool = existing(id);
-    if (spare && pool.choice.native) TORCH_WARN(kNoSpareWarning);
+    if (pool.choice.native) set_use_on_oom(native_.start(), device_, id, spare);
     pool.spare = spare;
     if (spare) has_had_spares_ = true;
   }
@@ -89,7 +97,7 @@ class Pools {
     Lock lock(mutex_);
     std::vector<PoolChoice> found;
     for (const auto &[id, pool] : pools_) {
-      if (pool.spare && !pool.choice.native && !is_asleep(pool.choice)) found.push_back(pool.choice);
+      if (pool.spare && !is_asleep(pool.choice)) found.push_back(pool.choice);
     }
     return found;
   }
@@ -99,19 +107,17 @@ class Pools {
     Lock lock(mutex_);
     Pool &pool = existing(id);
     if (!pool.choice.native) {
-      if (pool.spare) TORCH_WARN(kNoSpareWarning);
       native_.start().createOrIncrefPool(device_, id, nullptr);
+      if (pool.spare) set_use_on_oom(native_.start(), device_, id, true);
       check(vralloc_pool_release(pool.choice.handle));
       pool.choice = {id, 0, true};
     }
-    native_.start().setNoSplit(device_, id);
+    vralloc_torch::forbid_splitting(native_.start(), device_, id);
   }
 
-  vralloc_pool handle(MempoolId_t id) {
+  PoolChoice find(MempoolId_t id) {
     Lock lock(mutex_);
-    const PoolChoice &choice = existing(id).choice;
-    TORCH_CHECK(!choice.native, "vralloc cannot checkpoint a MemPool that has its own allocator");
-    return choice.handle;
+    return existing(id).choice;
   }
 
   // PyTorch's id for each pool that may still hold memory.
@@ -131,9 +137,6 @@ class Pools {
   }
 
  private:
-  static constexpr const char *kNoSpareWarning =
-      "vralloc ignores use_on_oom for a MemPool that has its own allocator or no_split";
-
   struct Pool {
     PoolChoice choice;
     int users = 0;
@@ -147,13 +150,13 @@ class Pools {
 
   static bool is_asleep(const PoolChoice &pool) {
     auto stats = sized<vralloc_stats>();
-    return vralloc_pool_stats_get(pool.handle, &stats) == VRALLOC_OK && stats.asleep;
+    return !pool.native && vralloc_pool_stats_get(pool.handle, &stats) == VRALLOC_OK && stats.asleep;
   }
 
   // It has followed another pool to sleep, of which the code that uses it now may know nothing.
   void wake_if_asleep(MempoolId_t id) {
     const auto found = pools_.find(id);
-    if (found == pools_.end() || found->second.choice.native || !is_asleep(found->second.choice)) return;
+    if (found == pools_.end() || !is_asleep(found->second.choice)) return;
     check(vralloc_pool_wake(found->second.choice.handle));
   }
 
@@ -165,14 +168,18 @@ class Pools {
     check(vralloc_pool_sleep_with(handle, leader));
   }
 
+  Backing backing_if_new(MempoolId_t id) { return users(id) == 0 ? choose_backing() : Backing::kPlain; }
+
   // A `MemPool` is retained when it is made, so a pool that a route makes is a graph's.
-  PoolChoice retain_locked(MempoolId_t id, bool is_for_a_route) {
+  PoolChoice retain_locked(MempoolId_t id, Backing backing, bool is_mem_pool) {
+    if (!pools_.count(id) && backing == Backing::kNative) pools_[id].choice = {id, 0, true};
     if (!pools_.count(id)) {
+      const char *const options = backing == Backing::kPlain ? "strategy:segments,overflow:none" : nullptr;
       vralloc_pool handle = 0;
-      check(vralloc_pool_create(gpu(device_), nullptr, VRALLOC_POOL_GRAPHS, &handle));
-      pools_[id].choice = {id, handle, false};
+      check(vralloc_pool_create(gpu(device_), options, VRALLOC_POOL_GRAPHS, &handle));
+      pools_[id].choice = {id, handle, false, is_mem_pool};
       ids_[handle] = id;
-      choose_leader(handle, is_for_a_route);
+      if (backing != Backing::kPlain) choose_leader(handle, !is_mem_pool);
     }
     Pool &pool = pools_[id];
     ++pool.users;
@@ -199,6 +206,7 @@ class Pools {
 
   const DeviceIndex device_;
   Native &native_;
+  TrackedSegments tracked_;
   std::mutex mutex_;
   std::map<MempoolId_t, Pool> pools_;
   std::map<vralloc_pool, MempoolId_t> ids_;

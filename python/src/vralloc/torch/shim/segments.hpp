@@ -29,9 +29,10 @@ inline std::vector<SegmentInfo> segments_of(DeviceIndex device, Pools &pools, co
       SegmentInfo &segment = segments.emplace_back();
       segment.device = device;
       segment.address = address;
-      segment.stream = range.stream;
+      segment.stream = static_cast<cudaStream_t>(range.stream);
       segment.is_large = !range.small_pool;
       segment.is_expandable = range.on_pages;
+      set_registration_order(segment, pools.tracked().order_of(address));
       if (const auto id = ids.find(range.pool); id != ids.end()) {
         segment.owner_private_pool_id = id->second;
       }
@@ -39,7 +40,7 @@ inline std::vector<SegmentInfo> segments_of(DeviceIndex device, Pools &pools, co
     append_block(segments.back(), range);
   }
   if (CUDAAllocator *allocator = native.if_started()) {
-    for (SegmentInfo &segment : allocator->snapshot(kNoPool, false).segments) {
+    for (SegmentInfo &segment : segments_without_events(*allocator)) {
       if (segment.device == device) segments.push_back(std::move(segment));
     }
   }
@@ -62,6 +63,15 @@ inline std::vector<Mapping> mappings_of(const std::vector<SegmentInfo> &segments
                         segment.owner_private_pool_id});
   }
   return mappings;
+}
+
+// The segment around a live block.
+inline Mapping mapping_around(const BlockFacts &block, const Native &native) {
+  const auto ours = block_at(block.ptr);
+  size_t size = ours ? ours->segment_size : 0;
+  void *const start = ours ? ours->segment : native.if_started()->getBaseAllocation(block.ptr, &size);
+  const auto address = reinterpret_cast<size_t>(start);
+  return {address, address + size, block.stream, block.pool};
 }
 
 inline auto first_ending_after(const std::vector<Mapping> &mappings, size_t address) {

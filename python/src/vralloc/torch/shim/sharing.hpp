@@ -39,13 +39,9 @@ inline std::shared_ptr<void> open_block(DeviceIndex device, std::string_view han
 }
 
 // Frees the sent tensors that their receivers have finished with.
-inline void collect_sent_tensors(vralloc_device, size_t, void *) noexcept {
-  try {
-    auto *const registry = c10::FreeCudaMemoryCallbacksRegistry();
-    for (const std::string &name : registry->Keys()) registry->Create(name)->Execute();
-  } catch (const std::exception &error) {
-    TORCH_WARN("vralloc could not collect sent tensors: ", error.what());
-  }
+inline void collect_sent_tensors() {
+  auto *const registry = c10::FreeCudaMemoryCallbacksRegistry();
+  for (const std::string &name : registry->Keys()) registry->Create(name)->Execute();
 }
 
 }  // namespace vralloc_torch

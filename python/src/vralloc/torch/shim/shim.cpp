@@ -3,22 +3,20 @@
 #include <pthread.h>
 
 #include "allocator.hpp"
+#include "pinned.hpp"
 
 namespace vralloc_torch {
 namespace {
 
 using SettingsListener = void (*)(const char *settings);
 
-// Sees the settings that the program changes at run time, after PyTorch has parsed them.
-void listen_to_settings(SettingsListener listener) {
-  auto &hook = c10::CachingAllocator::AcceleratorAllocatorConfig::getConfigParserHook();
-  hook = [parse = hook, listener](const std::string &settings) {
-    if (parse) parse(settings);
-    if (settings.find("per_process_memory_fraction") != std::string::npos) {
-      Allocator::instance->apply_configured_fraction();
-    }
-    listener(settings.c_str());
-  };
+void make_room(vralloc_device device, size_t, void *) noexcept {
+  if (device.kind != VRALLOC_CUDA) return;
+  try {
+    Allocator::instance->make_room(static_cast<DeviceIndex>(device.index));
+  } catch (const std::exception &error) {
+    TORCH_WARN("vralloc could not have PyTorch make room: ", error.what());
+  }
 }
 
 void install(SettingsListener listener) {
@@ -26,16 +24,21 @@ void install(SettingsListener listener) {
   CUDAAllocatorConfig::instance();
   CUDAAllocator *const replaced = allocator.load();
   TORCH_CHECK(!replaced->initialized(), "PyTorch's ", replaced->name(), " allocator is already in use");
-  uint64_t token = 0;
-  check(vralloc_pressure_add(collect_sent_tensors, nullptr, &token));
   Allocator::instance = new Allocator(replaced);
+  uint64_t token = 0;
+  check(vralloc_pressure_add(make_room, nullptr, &token));
   Allocator::instance->enable(!c10::utils::check_env("PYTORCH_NO_CUDA_MEMORY_CACHING").value_or(false));
   allocator.store(Allocator::instance);
   // `torch.accelerator` finds the allocator here. Its own has a priority that varies by release.
   c10::SetAllocator(c10::kCUDA, Allocator::instance, UINT8_MAX);
   pthread_atfork(nullptr, nullptr, [] { Allocator::instance->mark_forked(); });
-  listen_to_settings(listener);
-  listener(c10::CachingAllocator::getAllocatorSettings().c_str());
+  listen_to_settings([listener](const std::string &settings) {
+    if (settings.find("per_process_memory_fraction") != std::string::npos) {
+      Allocator::instance->apply_configured_fraction();
+    }
+    listener(settings.c_str());
+  });
+  listener(allocator_settings().c_str());
 }
 
 }  // namespace
@@ -45,10 +48,18 @@ extern "C" C10_EXPORT void vralloc_torch_count_pool_scopes(int change) {
   vralloc_torch::Workspaces::open_scopes += change;
 }
 
+// Never destroyed, like the device's allocator. Pinned tensors that exist keep their own deleter.
+extern "C" C10_EXPORT void vralloc_torch_serve_pinned_memory() {
+  static auto *const pinned = new vralloc_torch::PinnedAllocator(*at::getHostAllocator(at::kCUDA));
+  at::setHostAllocator(at::kCUDA, pinned, UINT8_MAX);
+}
+
 // Returns null, or why it failed.
-extern "C" C10_EXPORT const char *vralloc_torch_install(vralloc_torch::SettingsListener listener) {
+extern "C" C10_EXPORT const char *vralloc_torch_install(vralloc_torch::SettingsListener listener,
+                                                        decltype(vralloc_torch::backing_chooser) chooser) {
   static std::string failure;
   try {
+    vralloc_torch::backing_chooser = chooser;
     vralloc_torch::install(listener);
     return nullptr;
   } catch (const c10::Error &error) {

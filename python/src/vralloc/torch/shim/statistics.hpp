@@ -22,35 +22,33 @@ inline void add(StatArray &sum, const vralloc_stat &all, const vralloc_stat &sma
   add(sum[2], large);
 }
 
-inline DeviceStats device_stats(DeviceIndex device, [[maybe_unused]] Pools &pools,
-                                const Native &native) {
+inline DeviceStats device_stats(DeviceIndex device, Pools &pools, const Native &native) {
   CUDAAllocator *const native_pools = native.if_started();
   DeviceStats sum = native_pools ? native_pools->getDeviceStats(device) : DeviceStats{};
   const vralloc_stats ours = stats_of(device);
-#define ADD(name) add(sum.name, ours.name, ours.small_pool.name, ours.large_pool.name)
-  ADD(allocation);
-  ADD(segment);
-  ADD(active);
-  ADD(inactive_split);
-  ADD(allocated_bytes);
-  ADD(reserved_bytes);
-  ADD(active_bytes);
-  ADD(inactive_split_bytes);
-  ADD(requested_bytes);
-#undef ADD
+  const auto add_ours = [&](auto to, auto all, auto of_class) {
+    add(sum.*to, ours.*all, ours.small_pool.*of_class, ours.large_pool.*of_class);
+  };
+  for_shared_figures([&](auto to, auto all, auto of_class) {
+    sum.*to = {};
+    add_ours(to, all, of_class);
+  });
+  add_ours(&DeviceStats::inactive_split, &vralloc_stats::inactive_split, &vralloc_class_stats::inactive_split);
+  add_ours(&DeviceStats::inactive_split_bytes, &vralloc_stats::inactive_split_bytes,
+           &vralloc_class_stats::inactive_split_bytes);
   sum.num_alloc_retries += ours.num_alloc_retries;
-  sum.num_sync_all_streams += ours.num_sync_all_streams;
-  sum.num_device_alloc += ours.num_device_alloc;
-  sum.num_device_free += ours.num_device_free;
+  sum.num_sync_all_streams = ours.num_sync_all_streams;
+  sum.num_device_alloc = ours.num_device_alloc;
+  sum.num_device_free = ours.num_device_free;
   sum.max_split_size = -1;  // PyTorch's value for "any block may be split".
-#if TORCH_AT_LEAST(13)
-  for (const auto &[handle, id] : pools.ids()) {
-    auto pool = sized<vralloc_stats>();
-    if (vralloc_pool_stats_get(handle, &pool) != VRALLOC_OK) continue;
-    add(sum.reserved_bytes_by_private_pools[id], pool.reserved_bytes,
-        pool.small_pool.reserved_bytes, pool.large_pool.reserved_bytes);
+  if constexpr (kCountsPrivatePools) {
+    for (const auto &[handle, id] : pools.ids()) {
+      auto pool = sized<vralloc_stats>();
+      if (vralloc_pool_stats_get(handle, &pool) != VRALLOC_OK) continue;
+      add(*reserved_by_pool(sum, id), pool.reserved_bytes, pool.small_pool.reserved_bytes,
+          pool.large_pool.reserved_bytes);
+    }
   }
-#endif
   return sum;
 }
 

@@ -18,8 +18,8 @@ class OwnStreams {
     if (id >= attached_.size() || id == reinterpret_cast<uintptr_t>(handle)) return false;
     if (C10_UNLIKELY(attached_[id].load(std::memory_order_acquire) == nullptr)) {
       // Attachments are counted and these never end, so two threads may both attach.
-      check(vralloc_stream_attach(gpu(stream.device_index()), handle,
-                                  VRALLOC_STREAM_ANNOUNCES_CAPTURES));
+      // Its captures are not announced, since any library may begin one behind PyTorch's back.
+      check(vralloc_stream_attach(gpu(stream.device_index()), handle, 0));
       attached_[id].store(handle, std::memory_order_release);
     }
     return true;

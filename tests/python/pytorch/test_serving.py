@@ -1,0 +1,158 @@
+"""The allocator calls of servers such as vLLM and SGLang, in small programs that act as they do."""
+
+import ctypes
+import os
+import sys
+
+import libraries
+import pytest
+import torch
+from tensors import capture_copy, filled, holds, mebibytes
+
+from processes import MIB, run
+
+pytestmark = pytest.mark.device
+HERE = {"VRALLOC_TORCH": 1, "PYTHONPATH": os.pathsep.join(sys.path)}
+
+# Takes the pages from under its blocks and gives them new ones, behind the allocator's back.
+SLEEPER = """
+#include <stddef.h>
+#include <stdint.h>
+typedef struct { int type, id; } place;
+struct kind { int type, handles; place place; char rest[16]; } on_gpu = {1, 0, {1, 0}};
+struct access { place place; int flags; } to_gpu = {{1, 0}, 3};
+int cuMemAddressReserve(), cuMemAddressFree(), cuMemCreate(), cuMemMap(), cuMemSetAccess(), cuMemUnmap(), cuMemRelease();
+struct block { void *start; size_t bytes; uint64_t page; } blocks[64];
+int count;
+
+static void back(struct block *block) {
+  cuMemCreate(&block->page, block->bytes, &on_gpu, 0L);
+  cuMemMap(block->start, block->bytes, 0L, block->page, 0L);
+  cuMemSetAccess(block->start, block->bytes, &to_gpu, 1L);
+}
+static void strip(struct block *block) { cuMemUnmap(block->start, block->bytes), cuMemRelease(block->page); }
+void fall_asleep(void) { for (int i = 0; i < count; i++) if (blocks[i].start) strip(&blocks[i]); }
+void wake_up(void) { for (int i = 0; i < count; i++) if (blocks[i].start) back(&blocks[i]); }
+
+void *take(size_t bytes) {
+  struct block *block = &blocks[count++];
+  cuMemAddressReserve(&block->start, block->bytes = bytes, 0L, 0L, 0L);
+  return back(block), block->start;
+}
+int give(void *start) {
+  for (struct block *block = blocks; block < blocks + count; block++)
+    if (block->start == start) return strip(block), cuMemAddressFree(start, block->bytes), block->start = 0, 1;
+  return 0;
+}
+"""
+COUNTS_MALLOCS = """
+#define _GNU_SOURCE
+#include <dlfcn.h>
+unsigned long seen;
+int cudaMalloc(void **out, unsigned long bytes) {
+  void *runtime = dlopen("libc10_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
+  int (*next)(void **, unsigned long) = dlsym(RTLD_NEXT, "cudaMalloc") ?: dlsym(runtime, "cudaMalloc");
+  return seen += bytes, next(out, bytes);
+}
+"""
+
+
+def free_bytes():
+    return torch.cuda.mem_get_info()[0]
+
+
+def legacy_handle(tensor):
+    """The handle of the allocation around the tensor and its offset there, or None if the driver gives none."""
+    driver, start, handle = ctypes.CDLL("libcuda.so.1"), ctypes.c_uint64(), ctypes.create_string_buffer(64)
+    range_start = 11
+    assert driver.cuPointerGetAttribute(ctypes.byref(start), range_start, ctypes.c_uint64(tensor.data_ptr())) == 0
+    return None if driver.cuIpcGetMemHandle(handle, start) else (handle.raw, tensor.data_ptr() - start.value)
+
+
+def test_memory_profiling_finds_the_room_for_a_cache():
+    """The peak of a trial step and the memory that is not PyTorch's are taken from the statistics."""
+
+    def outside():
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info()[1] - free_bytes() - torch.cuda.memory_reserved()
+
+    weights = filled(1, 200 * MIB)
+    before, base = outside(), torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    for _ in range(3):
+        activations = [mebibytes(size) for size in (150, 30, 70)]
+        del activations
+    assert torch.cuda.memory_stats()["allocated_bytes.all.peak"] - base == 250 * MIB
+    assert abs(outside() - before) <= 4 * MIB and torch.cuda.memory_reserved() - base <= 8 * MIB
+    assert holds(weights, 1)
+
+
+def test_another_rank_opens_a_graphs_activations_by_their_legacy_handles():
+    source, pool = filled(1), torch.cuda.graph_pool_handle()
+    captured = [capture_copy(source[:size], pool=pool) for size in (4 * MIB, 3 * MIB, 4096)]
+    for graph, _ in captured:
+        graph.replay()
+    torch.cuda.synchronize()
+    run(f"""
+        import ctypes
+        driver, context, start = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_uint64()
+        class Handle(ctypes.Structure):
+            _fields_ = [("bytes", ctypes.c_ubyte * 64)]
+        driver.cuInit(0), driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0), driver.cuCtxSetCurrent(context)
+        for handle, offset in {[legacy_handle(output) for _, output in captured]}:
+            assert driver.cuIpcOpenMemHandle_v2(ctypes.byref(start), Handle.from_buffer_copy(handle), 1) == 0
+            address, byte = ctypes.c_uint64(start.value + offset), ctypes.create_string_buffer(1)
+            assert driver.cuMemcpyDtoH_v2(byte, address, ctypes.c_size_t(1)) == 0 and byte.raw == bytes([1])
+            assert driver.cuMemcpyHtoD_v2(address, bytes([9]), ctypes.c_size_t(1)) == 0
+            assert driver.cuCtxSynchronize() == driver.cuIpcCloseMemHandle(start) == 0
+    """)
+    assert all(output[:2].tolist() == [9, 1] for _, output in captured)
+
+
+@pytest.mark.parametrize(
+    ("variables", "is_plain"),
+    [
+        ({"VRALLOC_TORCH_POOLS": " Pages"}, False),
+        ({"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}, False),
+        ({"VRALLOC_CONF": "overflow:1GiB"}, False),
+        ({"VRALLOC_CONF": "overflow:1GiB", "VRALLOC_TORCH_POOLS": "plain"}, True),
+    ],
+)
+def test_graphs_get_pages_only_when_asked_to(variables, is_plain):
+    code = "from test_serving import *; print(legacy_handle(capture_copy(filled(1))[1]) is not None)"
+    assert run(code, **HERE, **variables)[0] == f"{is_plain}\n"
+
+
+def test_a_sleep_pool_of_the_servers_own(tmp_path):
+    library = libraries.build(SLEEPER, tmp_path, "sleeper")
+    sleeper, pool = ctypes.CDLL(library), torch.cuda.MemPool(libraries.plug_in(library))
+    with torch.cuda.use_mem_pool(pool):
+        weights = filled(1, 256 * MIB)
+        mebibytes(64)
+    # It finds what loading left unused in the pool's snapshot.
+    assert sorted(segment["allocated_size"] for segment in pool.snapshot()) == [0, 256 * MIB]
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    awake = free_bytes()
+    sleeper.fall_asleep()
+    torch.cuda.empty_cache()
+    assert free_bytes() - awake >= 320 * MIB and holds(filled(5, 300 * MIB), 5)
+    torch.cuda.empty_cache()
+    sleeper.wake_up()
+    assert holds(weights.copy_(filled(2, 256 * MIB)), 2)
+
+
+def test_a_hook_on_cuda_malloc_sees_pools_and_graphs_fill(tmp_path):
+    library = libraries.build(COUNTS_MALLOCS, tmp_path, "hook")
+    code = f"""
+        import ctypes, pytest, test_graphs, torch
+        from tensors import capture_copy, filled, mebibytes
+        seen = ctypes.c_ulong.in_dll(ctypes.CDLL({library!r}), "seen")
+        with torch.cuda.use_mem_pool(pool := torch.cuda.MemPool()):
+            weights = mebibytes(100)
+        assert seen.value == 100 << 20
+        graph, output = capture_copy(filled(1, 32 << 20))
+        assert seen.value >= 164 << 20 and torch.cuda.memory_allocated() >= 132 << 20
+        test_graphs.test_graph_trees_branch_from_a_checkpoint(pytest.MonkeyPatch())
+    """
+    run(code, **HERE, LD_PRELOAD=f"{library} {os.environ.get('LD_PRELOAD', '')}")
