@@ -5,7 +5,7 @@ from typing import Any
 
 import rmm
 
-from vralloc import _abi
+from vralloc import _abi, _peers
 from vralloc._devices import device_count, device_info
 from vralloc._library import c_api
 
@@ -15,9 +15,10 @@ __all__ = ["install"]
 @functools.cache  # RMM's C++ side borrows the callbacks, so a resource must never die.
 def _resource(index: int) -> Any:
     # Buffers are still freed while Python exits, when this module's names are gone.
-    api, device, new_block = c_api(), _abi.Device(_abi.GPU, index), _abi.Block
+    api, device, new_block, join = c_api(), _abi.Device(_abi.GPU, index), _abi.Block, _peers.join
 
     def allocate(size: int, stream: Any) -> int:
+        join(index)
         block = new_block()
         # RMM turns a MemoryError into rmm::out_of_memory.
         api.allocate(device, size, stream.__cuda_stream__()[1], block)
