@@ -10,6 +10,7 @@ SIZE_MAX = c_size_t(-1).value
 NO_STREAM = SIZE_MAX
 RESET_PEAKS, RESET_TOTALS = 1, 2
 SLEEP_DISCARD = 1
+RANGE_FREE = 3
 
 
 class Growable(ctypes.Structure):
@@ -95,6 +96,7 @@ class Holder(ctypes.Structure):
 
 
 HolderVisitor = ctypes.CFUNCTYPE(None, POINTER(Holder), c_void_p)
+RangeVisitor = ctypes.CFUNCTYPE(None, POINTER(Range), c_void_p)
 
 # The arguments of the functions that return a status.
 FALLIBLE: dict[str, tuple[Any, ...]] = {
@@ -104,6 +106,7 @@ FALLIBLE: dict[str, tuple[Any, ...]] = {
     "free_on": (c_void_p, c_void_p),
     "trim": (Device, c_size_t),
     "pointer_query": (c_void_p, POINTER(Range)),
+    "ranges_visit": (Device, RangeVisitor, c_void_p),
     "device_count": (c_int32, POINTER(c_int32)),
     "device_parse": (c_char_p, POINTER(Device)),
     "device_info_get": (Device, POINTER(DeviceInfo)),
