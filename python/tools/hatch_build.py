@@ -1,9 +1,11 @@
 """Builds the Rust workspace and puts its results into the wheel."""
 
 import os
+import shlex
 import shutil
 import subprocess
 import sysconfig
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +28,14 @@ def build_with_cargo() -> Path:
     return target / "release"
 
 
+def build_cupy_glue(folder: Path) -> Path:
+    """It uses nothing of the C library, so it suits any glibc. Rust needs this compiler anyway, to link."""
+    source, library = WORKSPACE / "python/src/vralloc/cupy/glue.c", folder / "libvralloc_cupy.so"
+    flags = ["-std=gnu11", "-O2", "-Wall", "-Wextra", "-shared", "-fPIC", "-s", f"-I{WORKSPACE / 'include'}"]
+    subprocess.run([*shlex.split(os.environ.get("CC", "cc")), *flags, "-o", library, source], check=True)
+    return library
+
+
 class NativeFiles(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         if version == "editable":
@@ -41,8 +51,14 @@ class NativeFiles(BuildHookInterface):
             binaries = build_with_cargo()
         for name, place in PLACES.items():
             files[str(binaries / name)] = f"vralloc/_native/{place}"
+        self.scratch = tempfile.TemporaryDirectory()
+        glue = build_cupy_glue(Path(self.scratch.name))
+        files[str(glue)] = f"vralloc/_native/lib/{glue.name}"
         files[str(WORKSPACE / "include")] = "vralloc/_native/include"
         for licence in [*WORKSPACE.glob("LICENSE-*"), *binaries.glob("LICENSE-*")]:
             build_data["extra_metadata"][str(licence)] = licence.name
         # The package uses ctypes, so one wheel serves every version of Python.
         build_data.update(pure_python=False, tag=f"py3-none-{platform}")
+
+    def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
+        self.scratch.cleanup()
