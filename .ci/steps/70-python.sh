@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# The Python package: both ways to install it, and its tests on stand-in GPUs under each PyTorch
-# that the wheel carries a shim for.
+# The Python package: both ways to install it, and its tests on stand-in GPUs under the oldest
+# and newest PyTorch, which between them take every branch of the shim.
 source .ci/lib.sh
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
@@ -20,9 +20,11 @@ install source ./python
 (cd / && "$work/source/bin/vralloc" --version &&
     "$work/source/bin/python" -c 'import vralloc; assert vralloc.Block(1, "host").ptr')
 
-wheel=$(python/tools/build-wheel.sh)
-install oldest "$wheel" "$(venv torch torch==2.11.0 numpy pytest)"
-install newest "$wheel" "$(venv torch-newest torch==2.16.0 numpy pytest)"
+first=$(head -n 1 python/tools/torch-versions.txt)
+last=$(tail -n 1 python/tools/torch-versions.txt)
+wheel=$(python/tools/build-wheel.sh "$first" "$last")
+install oldest "$wheel" "$(venv "torch-$first" "torch==$first" numpy pytest)"
+install newest "$wheel" "$(venv "torch-$last" "torch==$last" numpy pytest)"
 tests/python/stand_in/run.sh "$work/oldest/bin/python" -m pytest -q tests/python &
 oldest=$!
 tests/python/stand_in/run.sh "$work/newest/bin/python" -m pytest -q tests/python/pytorch -k 'not compile_once'

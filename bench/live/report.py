@@ -18,6 +18,7 @@ MAIN_JOBS = [
     "gnn_train",
 ]
 STREAM_JOBS = ["weight_prefetch", "stream_phases"]
+PINNED_JOBS = ["data_loader", "activation_offload"]
 ALLOCATORS = ["vralloc", "native", "expandable"]
 BEGIN, END = "<!-- begin: written by bench/live/run.py publish -->", "<!-- end -->"
 
@@ -134,6 +135,28 @@ def limit_table(limits: dict[str, Any]) -> str:
     return table(["Under a limit", "MiB", *ALLOCATORS], rows)
 
 
+def framework_table(name: str, job: dict[str, Any]) -> str:
+    """Memory is that of the worst rank in the worst run."""
+    rounds, kinds = job["rounds"], ["pinned"] if name in PINNED_JOBS else ["live", "reserved"]
+    allocators = list(rounds[0])
+
+    def ranks(allocator: str) -> list[dict[str, Any]]:
+        return [rank for each in rounds for rank in each[allocator]["ranks"]]
+
+    def loss_gap(allocator: str) -> str:
+        pairs = zip(ranks(allocator), ranks(allocators[1]), strict=True)
+        steps = (step for ours, theirs in pairs for step in zip(ours["losses"], theirs["losses"], strict=True))
+        gap = max(abs(ours / theirs - 1) for ours, theirs in steps)
+        return f"{gap:.0e}" if gap else "identical"
+
+    labels = {"pinned": "MiB pinned", "live": "MiB live", "reserved": "MiB held"}
+    rows = [[labels[kind], *(mib(max(rank[kind] for rank in ranks(each))) for each in allocators)] for kind in kinds]
+    for index, run in enumerate(rounds):
+        rows.append([f"Seconds, run {index + 1}", *(f"{run[each]['ms'] / 1000:.2f}" for each in allocators)])
+    rows.append(["Losses", *("" if each == allocators[1] else loss_gap(each) for each in allocators)])
+    return table([f"{name} ({job['gpu']}, PyTorch {job['torch']})", *allocators], rows)
+
+
 def tables(results: dict[str, Any]) -> str:
     main, streams = ({name: results["runs"][name] for name in sorted(names)} for names in (MAIN_JOBS, STREAM_JOBS))
     counts = sorted({len(runs) for job in results["runs"].values() for runs in job.values()})
@@ -147,6 +170,7 @@ def tables(results: dict[str, Any]) -> str:
     if turns := results.get("interleaved"):
         count = len(turns["jobs"][MAIN_JOBS[0]])
         parts += [f"{turns['gpu']}, PyTorch {turns['torch']}, {count} runs of each.", interleaved_table(turns["jobs"])]
+    parts += [framework_table(name, job) for name, job in results.get("frameworks", {}).items()]
     return "\n\n".join(parts)
 
 

@@ -10,16 +10,20 @@ import json
 import multiprocessing
 import os
 import sys
+import tempfile
 import time
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import report
 import worker
 
 HERE = Path(__file__).resolve().parent
 Workers = dict[str, ProcessPoolExecutor]
+Teams = dict[str, list[ProcessPoolExecutor]]  # Each allocator's ranks.
+Answer = TypeVar("Answer")
 # The GPU's work hides the planning of kernels for new shapes in these, so a few steps warm them up.
 GPU_BOUND = {"gpt2_pretrain", "llama_finetune", "gnn_train", "weight_prefetch", "stream_phases"}
 WARM_UP_LIMIT = 36 << 30  # Keeps one worker's cache from starving the others.
@@ -36,9 +40,9 @@ def rotated(items: list[str], places: int) -> list[str]:
     return items[places % len(items) :] + items[: places % len(items)]
 
 
-def start_workers() -> Workers:
+def start_workers(names: Iterable[str] = worker.SETTINGS) -> Workers:
     context = multiprocessing.get_context("spawn")
-    return {name: ProcessPoolExecutor(1, context, worker.choose_allocator, (name,)) for name in worker.SETTINGS}
+    return {name: ProcessPoolExecutor(1, context, worker.choose_allocator, (name,)) for name in names}
 
 
 def warm_up(workers: Workers, jobs: list[str]) -> None:
@@ -79,17 +83,54 @@ def measure(args: argparse.Namespace) -> None:
             save(results, args.results)
 
 
-def take_turns(workers: Workers, job: str, first: int) -> dict[str, float]:
-    """Each allocator's milliseconds from the second step on. Who goes first changes with each step."""
-    totals = dict.fromkeys(workers, 0.0)
+def on_all(team: list[ProcessPoolExecutor], call: Callable[..., Answer], *arguments: Any) -> list[Answer]:
+    """At once, since ranks wait for each other."""
+    return [running.result() for running in [process.submit(call, *arguments) for process in team]]
+
+
+def take_turns(teams: Teams, job: str, first: int) -> dict[str, dict[str, Any]]:
+    """Each allocator's milliseconds from the second step on, and its ranks' totals. Who goes first keeps changing."""
+    totals = dict.fromkeys(teams, 0.0)
     for step in itertools.count():
-        order = rotated(list(workers), first + step)
-        times = {name: workers[name].submit(worker.next_step_ms, job).result() for name in order}
-        if None in times.values():
+        times = {name: on_all(teams[name], worker.next_step_ms, job) for name in rotated(list(teams), first + step)}
+        if any(None in each for each in times.values()):
             break
-        for name, ms in times.items():
-            totals[name] += ms if ms and step else 0
-    return {name: round(total, 3) for name, total in totals.items()}
+        for name, each in times.items():
+            totals[name] += max(ms or 0 for ms in each) if step else 0
+    return {name: {"ms": round(totals[name], 3), "ranks": on_all(teams[name], worker.finish, job)} for name in teams}
+
+
+def side_by_side(teams: Teams, jobs: list[str], args: argparse.Namespace) -> None:
+    results = json.loads(args.results.read_text())
+    machine = on_all(next(iter(teams.values())), worker.describe_machine)[0]
+    for job in jobs:
+        rounds = [take_turns(teams, job, round_) for round_ in range(args.rounds)]
+        results.setdefault("frameworks", {})[job] = {**machine, "rounds": rounds}
+        log(f"{job}: {[{name: run['ms'] for name, run in each.items()} for each in rounds]}")
+        save(results, args.results)
+
+
+def sharded(args: argparse.Namespace) -> None:
+    ranks = [start_workers(), start_workers()]
+    teams = {name: [workers[name] for workers in ranks] for name in worker.SETTINGS}
+    with tempfile.TemporaryDirectory() as folder:
+        joining = [
+            process.submit(worker.join_two_ranks, rank, Path(folder, name))
+            for name, team in teams.items()
+            for rank, process in enumerate(team)
+        ]
+        for each in joining:
+            each.result()
+        side_by_side(teams, ["fsdp2"], args)
+        for team in teams.values():
+            on_all(team, worker.leave_ranks)
+
+
+def pinned(args: argparse.Namespace) -> None:
+    teams = {name: [process] for name, process in start_workers(worker.PINNED_SETTINGS).items()}
+    for starting in [team[0].submit(worker.describe_machine) for team in teams.values()]:
+        starting.result()
+    side_by_side(teams, report.PINNED_JOBS, args)
 
 
 def interleave(args: argparse.Namespace) -> None:
@@ -104,7 +145,8 @@ def interleave(args: argparse.Namespace) -> None:
         process.submit(worker.pin_to, max(os.sched_getaffinity(0))).result()
     for round_ in range(args.rounds):
         for job in report.MAIN_JOBS:
-            turns.setdefault(job, []).append(take_turns(workers, job, round_))
+            runs = take_turns({name: [process] for name, process in workers.items()}, job, round_)
+            turns.setdefault(job, []).append({name: run["ms"] for name, run in runs.items()})
             log(f"{job}: {turns[job][-1]}")
         save(results, args.results)
 
@@ -133,6 +175,11 @@ def main() -> None:
     command = commands.add_parser("interleave", help="time the jobs step by step in turn, and add that to the results")
     command.add_argument("--rounds", type=int, default=3)
     command.set_defaults(run=interleave)
+
+    for name, run, what in (("fsdp2", sharded, "FSDP2 on two ranks"), ("pinned", pinned, "jobs that pin memory")):
+        command = commands.add_parser(name, help=f"run {what} step by step in turn, and add that to the results")
+        command.add_argument("--rounds", type=int, default=2)
+        command.set_defaults(run=run)
 
     commands.add_parser("publish", help="write the tables of docs/python.md").set_defaults(run=publish)
     args = parser.parse_args()

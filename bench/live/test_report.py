@@ -37,6 +37,15 @@ def test_a_difference_in_any_step_shows():
     assert report.losses(job) == "1e-03 (0e+00)"
 
 
+def test_a_framework_job_shows_its_worst_rank_and_any_gap_in_losses():
+    def ranks(ms, *each):
+        return {"ms": ms, "ranks": [{"losses": [loss], "live": 1 << 20, "reserved": mib << 20} for loss, mib in each]}
+
+    rounds = [{"vralloc": ranks(1500, (2.0, 3), (1.001, 5)), "native": ranks(2000, (2.0, 9), (1.0, 8))}]
+    lines = report.framework_table("fsdp2", {"gpu": "A GPU", "torch": "2", "rounds": rounds}).splitlines()
+    assert lines[3:] == ["| MiB held | 5 | 9 |", "| Seconds, run 1 | 1.50 | 2.00 |", "| Losses | 1e-03 |  |"]
+
+
 def test_the_manual_is_current():
     tables = report.tables(json.loads((HERE / "results.json").read_text()))
     assert tables in (HERE.parents[1] / "docs" / "python.md").read_text(encoding="utf-8")

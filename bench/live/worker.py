@@ -22,6 +22,15 @@ SETTINGS = {
     "native": {},
     "expandable": {"PYTORCH_ALLOC_CONF": "expandable_segments:True"},
 }
+# The GPU's memory is vralloc's in all, so that only the pinned allocator differs.
+PINNED_SETTINGS = {
+    "vralloc pinned": {"VRALLOC_TORCH": "1", "VRALLOC_TORCH_PINNED": "1"},
+    "PyTorch's": {"VRALLOC_TORCH": "1"},
+    "PyTorch's, registering": {
+        "VRALLOC_TORCH": "1",
+        "PYTORCH_ALLOC_CONF": "pinned_use_cuda_host_register:True,pinned_num_register_threads:8",
+    },
+}
 
 
 class Run(TypedDict):
@@ -32,17 +41,42 @@ class Run(TypedDict):
     given_back: int  # The driver's own account, as a check on the allocator's.
 
 
+class Totals(TypedDict):
+    """Of a whole job, in one process."""
+
+    losses: list[float]
+    live: int
+    reserved: int
+    pinned: int
+
+
 def choose_allocator(allocator: str) -> None:
-    for name in ("VRALLOC_TORCH", "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
+    settings = (SETTINGS | PINNED_SETTINGS)[allocator]
+    for name in ("VRALLOC_TORCH", "VRALLOC_TORCH_PINNED", "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
         os.environ.pop(name, None)
-    os.environ.update(SETTINGS[allocator])
+    os.environ.update(settings)
     sys.path.insert(0, str(Path(__file__).parents[1] / "workloads"))
     import torch
 
-    if (torch.cuda.get_allocator_backend() == "vralloc") != (allocator == "vralloc"):
+    if (torch.cuda.get_allocator_backend() == "vralloc") != ("VRALLOC_TORCH" in settings):
         raise RuntimeError("the package vralloc is not installed, or TORCH_DEVICE_BACKEND_AUTOLOAD is 0")
     # cuDNN's attention compiles a kernel for each new shape, which would be most of the run.
     torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+def join_two_ranks(rank: int, store: Path) -> None:
+    import torch
+
+    # NCCL refuses two ranks on one GPU unless it takes them for two hosts.
+    os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    device = torch.device("cuda", 0)
+    torch.distributed.init_process_group("nccl", f"file://{store}", rank=rank, world_size=2, device_id=device)
+
+
+def leave_ranks() -> None:
+    import torch
+
+    torch.distributed.destroy_process_group()
 
 
 def describe_machine() -> dict[str, str]:
@@ -56,7 +90,7 @@ def start(job: str) -> Iterator["torch.Tensor"]:
 
     random.seed(0)
     torch.manual_seed(0)
-    modules = map(importlib.import_module, ["torch_workloads", "stream_workloads"])
+    modules = map(importlib.import_module, ["torch_workloads", "stream_workloads", "framework_workloads"])
     steps: Iterator[torch.Tensor] = next(module.WORKLOADS[job] for module in modules if job in module.WORKLOADS)()
     return steps
 
@@ -123,18 +157,34 @@ def pin_to(core: int) -> None:
 
 
 @functools.cache
-def in_progress(job: str) -> Iterator["torch.Tensor"]:
-    return start(job)
+def in_progress(job: str) -> tuple[Iterator["torch.Tensor"], list[float]]:
+    """Its steps to come, and the losses of those taken."""
+    return start(job), []
 
 
 def next_step_ms(job: str) -> float | None:
-    """Runs one step and waits for the GPU. After the last, it empties the cache and gives None."""
+    """Runs one step and waits for the GPU. After the last it gives None."""
     import torch
 
-    steps, started = in_progress(job), time.perf_counter()
-    if next(steps, None) is None:
-        in_progress.cache_clear()
-        give_memory_back()
+    (steps, losses), started = in_progress(job), time.perf_counter()
+    if (loss := next(steps, None)) is None:
         return None
     torch.cuda.synchronize()
-    return round(1000 * (time.perf_counter() - started), 3)
+    elapsed = time.perf_counter() - started
+    losses.append(loss.item())
+    return round(1000 * elapsed, 3)
+
+
+def finish(job: str) -> Totals:
+    """Ends a job that was run by steps, and empties the caches."""
+    import torch
+
+    stats, pinned = torch.cuda.memory_stats(), torch.cuda.host_memory_stats()["allocated_bytes.peak"]
+    _, losses = in_progress(job)
+    in_progress.cache_clear()
+    give_memory_back()
+    torch._C._host_emptyCache()
+    torch.cuda.reset_peak_host_memory_stats()
+    return Totals(
+        losses=losses, live=stats["requested_bytes.all.peak"], reserved=stats["reserved_bytes.all.peak"], pinned=pinned
+    )

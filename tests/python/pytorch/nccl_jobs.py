@@ -15,7 +15,9 @@ from torch.distributed.fsdp import fully_shard
 
 def make_model():
     torch.manual_seed(0)
-    return nn.Sequential(*(nn.Sequential(nn.Linear(512, 2048), nn.GELU(), nn.Linear(2048, 512)) for _ in range(3))).cuda()
+    return nn.Sequential(
+        *(nn.Sequential(nn.Linear(512, 2048), nn.GELU(), nn.Linear(2048, 512)) for _ in range(3))
+    ).cuda()
 
 
 def train(model):

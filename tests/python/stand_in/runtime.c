@@ -4,6 +4,7 @@
  * Copies, streams, events and captures work. Kernels do nothing. */
 #include <cuda.h>
 #include <cuda_runtime_api.h>
+#include <stddef.h>
 #include <string.h>
 
 /* The stand-in driver has this version of the call, which cuda.h no longer declares. */
@@ -34,7 +35,9 @@ static CUresult describe(struct cudaDeviceProp *out, int device) {
 }
 
 static CUresult locate(struct cudaPointerAttributes *out, const void *pointer) {
-  *out = (struct cudaPointerAttributes){.devicePointer = (void *)pointer};
+  /* The struct grew in CUDA 13, but the call kept its name. */
+  memset(out, 0, offsetof(struct cudaPointerAttributes, hostPointer) + sizeof out->hostPointer);
+  out->devicePointer = (void *)pointer;
   cuPointerGetAttribute(&out->type, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, ADDRESS(pointer));
   cuPointerGetAttribute(&out->device, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, ADDRESS(pointer));
   return CUDA_SUCCESS;
