@@ -16,7 +16,7 @@ SOAK_SECONDS = 15
 # They measure or fill the card's memory, or expect a call to return before a short kernel ends.
 LONE_PRELOAD_TESTS = "test_alone or other_frees_wait or async_free_returns"
 # Their tests start processes or compile, so they are slow one after another.
-WORKERS = {"test_install": 4, "test_training": 3}
+WORKERS = {"test_install": 4, "test_training": 3, "test_serving": 3}
 
 
 def prepare(work: Path, driver: Path) -> None:
@@ -130,7 +130,7 @@ def python_parts(work: Path) -> list[Part]:
         name = f"python/{file.parent.name}/{file.stem}"
         build = shim if file.parent.name in ("pytorch", "alone") or file.stem == "test_together" else None
         job = pytest(work, name, build, file, *chosen, workers=WORKERS.get(file.stem, 0))
-        (alone if file.parent.name == "alone" else jobs).append(job)
+        (alone if file.parent.name == "alone" or file.stem == "test_serving_memory" else jobs).append(job)
     return [Part("full", 120, alone, is_alone=True), Part("python", 240, jobs)]
 
 

@@ -60,7 +60,8 @@ def as_stream(stream: StreamLike) -> int:
         return _abi.NO_STREAM
     if hasattr(stream, "__cuda_stream__"):
         stream = stream.__cuda_stream__()[1]
-    return as_size(stream, "a stream's handle")
+    # PyTorch's streams lack that method before 2.10.
+    return as_size(getattr(stream, "cuda_stream", stream), "a stream's handle")
 
 
 def _gpu(index: int | None) -> _abi.Device:
