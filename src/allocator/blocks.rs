@@ -85,10 +85,10 @@ impl Allocator {
 
     #[inline(never)]
     pub(super) fn obtain(&self, device: &Device, request: &Request) -> Result<Block> {
-        match pressure::try_device(device, request) {
+        self.using(device, || match pressure::try_device(device, request) {
             Err(error) if error.is_out_of_memory() => pressure::relieve(self, device, request),
             outcome => outcome,
-        }
+        })
     }
 
     #[cold]

@@ -16,7 +16,7 @@ use crate::units::{DeviceId, Kind};
 const HOST_SLOT: usize = 0;
 const PINNED_SLOT: usize = 1;
 const FIRST_GPU_SLOT: usize = 2;
-const MOST_GPUS: u32 = 128;
+pub(super) const MOST_GPUS: u32 = 128;
 pub(super) const DEVICE_SLOTS: usize = FIRST_GPU_SLOT + MOST_GPUS as usize;
 
 pub(super) struct Gpus {

@@ -5,6 +5,7 @@ mod callbacks;
 mod caretaker;
 mod devices;
 mod overruns;
+mod peers;
 mod pressure;
 mod reports;
 mod settings;
@@ -36,6 +37,7 @@ pub struct Allocator {
     directory: Arc<Directory>,
     devices: [OnceLock<(Arc<Device>, Arc<Caretaker>)>; DEVICE_SLOTS],
     gpus: OnceLock<Result<Gpus>>,
+    gpus_in_use: peers::GpusInUse,
     watchers: Watchers,
     settings: Arc<Settings>,
     tags: tags::Tags,
@@ -70,6 +72,7 @@ impl Allocator {
             directory: Arc::default(),
             devices: [const { OnceLock::new() }; DEVICE_SLOTS],
             gpus: OnceLock::new(),
+            gpus_in_use: peers::GpusInUse::default(),
             watchers,
             settings: Arc::new(Settings::new(options)),
             tags: tags::Tags::default(),

@@ -3,13 +3,15 @@
 //!
 //! # Lock order
 //!
-//! 1. A pool's contents, then a [turn](parts::Turns).
+//! 1. The allocator's list of GPUs in use, or a pool's contents; then a [turn](parts::Turns); then
+//!    the device's imports.
 //! 2. A stream's attachment, then the capture announcements. These may be held over a driver call.
 //! 3. The table of pools, then heaps by rising index. These never are.
 //! 4. The leaves: shared ledgers, budgets, the directory and the lists of heaps. The lock between
 //!    moves and the removal of old mappings is one too, though it is held over driver calls.
 //!
-//! No lock or turn is held over a wait for the device, a plain free or a callback.
+//! No lock or turn is held over a wait for the device, a plain free or a callback. The one exception
+//! is HIP's unmap, which waits for the device and is among the reasons why pages are opt-in there.
 
 mod allocate;
 mod attach;
@@ -50,7 +52,7 @@ pub use sharing::Export;
 use crate::driver::{Driver, MemoryInfo, Properties};
 use crate::error::{Error, Result};
 pub use crate::heap::FreeOrder;
-use crate::memory::{Directory, Memory};
+use crate::memory::{Access, Directory, Memory};
 use crate::options::Limit;
 use crate::order::{Context, Streams};
 pub use crate::policy::BlockSpec;
@@ -302,6 +304,18 @@ impl Device {
 
     pub fn open_to(&self, peer: &Device) -> Result<()> {
         sharing::open_to(&self.parts, &peer.parts)
+    }
+
+    pub fn open_pages_to(&self, gpu: u32) -> Result<()> {
+        sharing::open_pages_to(&self.parts, gpu)
+    }
+
+    pub fn access(&self) -> &Arc<Access> {
+        self.parts.memory.access()
+    }
+
+    pub fn peer_contexts(&self) -> Result<Vec<Arc<Context>>> {
+        sharing::peer_contexts(&self.parts)
     }
 
     pub fn add_anchor(&self, index: usize, span: Span) -> Result<()> {

@@ -72,7 +72,9 @@ impl PoolMaker {
         let kind = parts.id.kind;
         let prepare_pages = || match self.has_virtual_memory {
             true => parts.memory.reserve_addresses().map(|()| Name::Pages),
-            false => Err(Error::unsupported("it has no virtual memory")),
+            false => {
+                parts.driver.check_pages().and(Err(Error::unsupported("it has no virtual memory")))
+            }
         };
         match options.strategy {
             Some(name) if name != Name::Pages => Ok(name),

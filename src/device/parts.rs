@@ -123,6 +123,6 @@ impl Parts {
 
     /// Every context whose work could use this device's memory.
     pub fn all_contexts(&self) -> Vec<Arc<Context>> {
-        [self.registry.contexts(), self.memory.peers()].concat()
+        [self.registry.contexts(), self.memory.access().peers()].concat()
     }
 }

@@ -1,11 +1,14 @@
 //! Letting others use a device's memory: peers, other processes, and libraries that register it.
 
+use std::sync::Arc;
+
 use super::describe::{block_around, find_block};
-use super::parts::Parts;
+use super::parts::{Parts, Turn};
 use crate::driver::Driver;
 use crate::error::{Error, Result};
 use crate::heap::Heap;
 use crate::memory::{Extent, OnHost, Page};
+use crate::order::{Context, add_contexts};
 use crate::range::NodeId;
 use crate::units::{Address, Span};
 
@@ -15,7 +18,34 @@ pub fn open_to(parts: &Parts, peer: &Parts) -> Result<()> {
         return Err(Error::unsupported(format!("{} cannot access {}", peer.id, parts.id)));
     }
     let peer_context = peer.context()?;
-    let _turn = parts.turns.alone();
+    let turn = parts.turns.alone();
+    parts.memory.open_pages_to(peer.id.index, &mapped_pages(parts, &turn))?;
+    parts.memory.open_allocations_to(peer_context)
+}
+
+/// Lets `gpu` use this device's pages, old and future, if the hardware allows. The driver's own peer
+/// access stays off, or the program's call to enable it would fail.
+pub fn open_pages_to(parts: &Parts, gpu: u32) -> Result<()> {
+    if !parts.driver.can_access_peer(gpu, parts.id.index)? {
+        return Ok(());
+    }
+    let turn = parts.turns.alone();
+    parts.memory.open_pages_to(gpu, &mapped_pages(parts, &turn))
+}
+
+/// The contexts on other GPUs whose work may use this device's pages.
+pub fn peer_contexts(parts: &Parts) -> Result<Vec<Arc<Context>>> {
+    let mut contexts = Vec::new();
+    for gpu in parts.memory.access().other_gpus() {
+        if parts.driver.has_context(gpu) {
+            contexts.push(parts.streams.context_for(gpu)?);
+        }
+        add_contexts(&mut contexts, &parts.streams.registry(gpu).contexts());
+    }
+    Ok(contexts)
+}
+
+fn mapped_pages(parts: &Parts, _alone: &Turn<'_>) -> Vec<Span> {
     let mut mapped = Vec::new();
     for heap in parts.pools.heaps().each() {
         mapped.extend(
@@ -28,7 +58,7 @@ pub fn open_to(parts: &Parts, peer: &Parts) -> Result<()> {
                 .map(|extent| extent.span),
         );
     }
-    parts.memory.open_to(peer_context, &mapped)
+    mapped
 }
 
 /// Keeps the memory under `span`, which lies in one live block of heap `index`, in place.

@@ -108,6 +108,18 @@ pub trait Driver: Send + Sync {
     /// The id of the thread's context, or 0 if it has none that is alive.
     fn current_context_id(&self) -> u64;
     fn is_alive(&self, context: ContextHandle) -> bool;
+    /// Whether the process is known to have the primary context of `device`.
+    fn has_context(&self, _device: u32) -> bool {
+        false
+    }
+    /// Says why this release of the driver must not be asked for pages, if it must not.
+    fn check_pages(&self) -> Result<()> {
+        Ok(())
+    }
+    /// Whether a stream can wait for an event of another, which may be gone or capturing by then.
+    fn can_wait_across_streams(&self) -> bool {
+        true
+    }
 
     // These need no `enter` when the stream is not a default stream, or its context is current.
 
@@ -138,6 +150,7 @@ pub trait Driver: Send + Sync {
     /// The id of the active capture of `stream`, unique in the process.
     fn capture_id(&self, stream: StreamHandle) -> Result<u64>;
     /// Sets `gone` once the graph that `stream` is capturing, its copies and their launches end.
+    /// A driver that cannot tell never sets it.
     fn watch_graph(&self, stream: StreamHandle, gone: Arc<AtomicBool>) -> Result<()>;
 
     /// A non-blocking stream, for replays. The allocator itself makes none.
@@ -149,8 +162,10 @@ pub trait Driver: Send + Sync {
     }
 
     fn create_event(&self) -> Result<EventHandle>;
+    /// `event` has been recorded. Its stream may be gone or capturing by now.
     fn is_complete(&self, event: EventHandle) -> Result<bool>;
-    /// Makes later work on `stream`, which is not capturing, wait for `event`.
+    /// Makes later work on `stream`, which is not capturing, wait for `event`. That was recorded
+    /// through the same handle, unless [`Driver::can_wait_across_streams`].
     fn wait_on_device(&self, stream: StreamHandle, event: EventHandle) -> Result<()>;
     /// Records all work of `context`, the entered one. It ruins any capture there, and may be
     /// unsupported.
@@ -184,7 +199,7 @@ pub trait Driver: Send + Sync {
     fn map(&self, span: Span, page: PageHandle) -> Result<()>;
     /// Lets `devices` read and write `span`: one or more whole mappings within one reservation.
     fn grant_access(&self, span: Span, devices: &[u32]) -> Result<()>;
-    /// Removes exactly one mapping, which no queued work uses.
+    /// Removes exactly one mapping, which no queued work uses. On HIP it blocks the host.
     fn unmap(&self, span: Span) -> Result<()>;
 
     /// Creates a page of locked host memory near `device`, which is then used like any other. The

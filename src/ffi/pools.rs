@@ -61,7 +61,10 @@ pub unsafe extern "C" fn vralloc_pool_create(
         // SAFETY: the header's contract.
         let (options, out) = unsafe { (optional_text(options), Output::new(out, "out")?) };
         let options = options.map(CStr::to_string_lossy).unwrap_or_default();
-        out.set(device.find(allocator)?.create_pool(&options, flags != 0)?.0)
+        let device = device.find(allocator)?;
+        let pool = device.create_pool(&options, flags != 0)?;
+        allocator.open_pages_to_peers(device);
+        out.set(pool.0)
     })
 }
 

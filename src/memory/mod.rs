@@ -4,6 +4,7 @@
 //! It is the only caller of the driver's create, map, unmap and release, and holds no spin lock
 //! over them. It knows nothing of heaps or streams: callers decide when memory is safe to move.
 
+mod access;
 mod address_space;
 mod budget;
 mod directory;
@@ -14,6 +15,7 @@ mod returns;
 
 use std::sync::Arc;
 
+pub use access::Access;
 use address_space::AddressSpace;
 pub use budget::Budget;
 pub use directory::{Directory, Owner};
@@ -43,8 +45,7 @@ pub struct Memory {
     budget: Arc<Budget>,
     host_pages: HostPages,
     addresses: Mutex<AddressSpace>,
-    /// The contexts of other devices that may use this one's memory.
-    peers: Mutex<Vec<Arc<Context>>>,
+    access: Arc<Access>,
     returns: ReturnQueue,
     /// Moves share it, and the removal of an old mapping has it alone. If a page's oldest mapping
     /// goes while a new one has no access yet, CUDA 13.0 refuses for good to map that page again.
@@ -95,12 +96,12 @@ impl Memory {
         Memory {
             device,
             host_pages: HostPages::new(device.index, total_bytes, driver.clone(), budget.clone()),
+            access: Arc::new(Access::new(device, driver.clone())),
             driver,
             any_context,
             directory,
             budget,
             addresses: Mutex::new(AddressSpace::new(total_bytes)),
-            peers: Mutex::default(),
             returns: ReturnQueue::default(),
             remapping: RwLock::default(),
         }
@@ -247,7 +248,7 @@ impl Memory {
 
     /// Maps `pages` at `span`, as far as the driver allows. Their contents are safe either way.
     pub fn map_host_pages(&self, span: Span, pages: &mut OnHost) {
-        pages.map(&*self.driver, span.start, &self.accessors());
+        pages.map(&*self.driver, span.start, &self.access.devices());
     }
 
     /// `make_way` runs once the new pages exist, so that a lack of memory changes nothing.
@@ -266,7 +267,7 @@ impl Memory {
             pages.extend(on_host.iter().map(HostPage::page));
             let _moving = (!moved.is_empty()).then(|| self.remapping.read());
             make_way()
-                .and_then(|()| map_side_by_side(driver, start, &pages, &self.accessors()))
+                .and_then(|()| map_side_by_side(driver, start, &pages, &self.access.devices()))
                 .inspect_err(|_| release_pages(driver, &fresh))?;
             Ok(pages)
         })?;
@@ -294,7 +295,7 @@ impl Memory {
                 let pages: Vec<Page> = extents[..done].iter().filter_map(Extent::page).collect();
                 if done > 0 {
                     let start = extents[0].span.start;
-                    map_side_by_side(&*self.driver, start, &pages, &self.accessors())?;
+                    map_side_by_side(&*self.driver, start, &pages, &self.access.devices())?;
                 }
                 return Err(error);
             }
@@ -391,32 +392,20 @@ impl Memory {
         Ok(())
     }
 
-    pub fn peers(&self) -> Vec<Arc<Context>> {
-        self.peers.lock().clone()
+    pub fn access(&self) -> &Arc<Access> {
+        &self.access
     }
 
-    /// The devices that may use this one's pages.
-    fn accessors(&self) -> Vec<u32> {
-        let peers = self.peers.lock();
-        let peers = peers.iter().map(|context| context.handle.device);
-        let mut devices: Vec<u32> = peers.chain([self.device.index]).collect();
-        devices.sort_unstable();
-        devices.dedup();
-        devices
+    /// Lets `gpu` use the `mapped` pages and all future ones. No page is mapped meanwhile.
+    pub fn open_pages_to(&self, gpu: u32, mapped: &[Span]) -> Result<()> {
+        self.access.add_gpu(gpu, mapped, &self.any_context)
     }
 
-    /// Lets `peer` use the `mapped` pages and all future memory. No page is mapped meanwhile.
-    pub fn open_to(&self, peer: Arc<Context>, mapped: &[Span]) -> Result<()> {
+    /// Lets `peer` use the plain allocations, old and future.
+    pub fn open_allocations_to(&self, peer: Arc<Context>) -> Result<()> {
         let own = (self.any_context)()?;
         peer.enter().and_then(|_entry| self.driver.enable_peer(own.handle))?;
-        let _entry = own.enter()?;
-        for &span in mapped {
-            self.driver.grant_access(span, &[self.device.index, peer.handle.device])?;
-        }
-        let mut peers = self.peers();
-        peers.retain(|known| known.is_alive() && !Arc::ptr_eq(known, &peer));
-        peers.push(peer);
-        *self.peers.lock() = peers;
+        self.access.add_peer(peer);
         Ok(())
     }
 

@@ -37,7 +37,7 @@ pub enum Effort {
 pub struct Waiter {
     /// It can be fenced and made to wait during this call: it is a real stream, and not capturing.
     pub is_in_order: bool,
-    /// The option `stream_waits`.
+    /// The option `stream_waits`, where the driver allows such waits.
     pub may_wait: bool,
 }
 

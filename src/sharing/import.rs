@@ -7,9 +7,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use super::ticket::{Endpoint, Ticket};
 use super::wire::{Channel, Offer, garbled};
 use crate::allocator::{Allocator, Target};
+use crate::device::Device;
 use crate::driver::IpcHandle;
 use crate::error::Result;
-use crate::memory::{Page, map_side_by_side, release_pages};
+use crate::memory::{Access, Page, map_side_by_side, release_pages};
 use crate::order::Context;
 use crate::units::{Address, Span};
 
@@ -35,6 +36,7 @@ impl Origin {
 pub struct Import {
     pub context: Arc<Context>,
     pub origin: Origin,
+    access: Arc<Access>,
     memory: Span,
     /// Those that are mapped, in order.
     pages: Vec<Page>,
@@ -44,6 +46,7 @@ pub struct Import {
 impl Import {
     /// Pages get exactly the addresses that they need, however many imports there are.
     pub fn new(
+        device: &Device,
         context: Arc<Context>,
         origin: Origin,
         offer: &Offer,
@@ -55,8 +58,8 @@ impl Import {
             Origin::Pages(..) => driver.reserve(offer.memory_len)?,
         };
         let memory = Span { start, len: offer.memory_len };
-        let (pages, opens) = (Vec::new(), AtomicU64::new(0));
-        let mut import = Import { context: context.clone(), origin, memory, pages, opens };
+        let (access, pages, opens) = (device.access().clone(), Vec::new(), AtomicU64::new(0));
+        let mut import = Import { context: context.clone(), origin, access, memory, pages, opens };
         if matches!(origin, Origin::Pages(..)) {
             let mut pages = Vec::new();
             import
@@ -64,6 +67,7 @@ impl Import {
                 .and_then(|()| map_side_by_side(driver, start, &pages, &[context.handle.device]))
                 .inspect_err(|_| release_pages(driver, &pages))?;
             import.pages = pages;
+            import.access.add_import(memory);
         }
         Ok(import)
     }
@@ -91,21 +95,21 @@ impl Import {
         self.opens.load(Ordering::Relaxed)
     }
 
-    /// Waits for the work that may use the mapping. Pages are open to every context of their
-    /// device, such as the caller's own, or the one that follows a reset.
+    /// Waits for the work that may use the mapping, that of peers included. Pages are open to every
+    /// context of their device, such as the caller's own, or the one that follows a reset.
     pub fn drain(&self, allocator: &Allocator) -> Result<()> {
         self.context.drain()?;
-        let (driver, own) = (&*self.context.driver, self.context.handle);
-        let caller_has_another = || {
-            ![0, own.id].contains(&driver.current_context_id())
-                && driver.current_device().is_ok_and(|device| device == own.device)
-        };
-        if matches!(self.origin, Origin::Pages(..))
-            && (!self.context.is_alive() || caller_has_another())
-        {
-            allocator.device(Target::gpu(own.device))?.context()?.drain()?;
+        if let Origin::Allocation(..) = self.origin {
+            return self.access.peers().iter().try_for_each(|peer| peer.drain());
         }
-        Ok(())
+        let (driver, own) = (&*self.context.driver, self.context.handle);
+        let device = allocator.device(Target::gpu(own.device))?;
+        let caller_has_another = ![0, own.id].contains(&driver.current_context_id())
+            && driver.current_device().is_ok_and(|device| device == own.device);
+        if !self.context.is_alive() || caller_has_another {
+            device.context()?.drain()?;
+        }
+        device.peer_contexts()?.iter().try_for_each(|peer| peer.drain())
     }
 
     fn remove(&self) -> Result<()> {
@@ -119,6 +123,7 @@ impl Import {
                 Ok(())
             };
         }
+        self.access.remove_import(self.memory);
         // Pages outlive contexts, and the calls on them need none.
         let _entry = driver.is_alive(context).then(|| self.context.enter()).transpose()?;
         let mut start = self.start();

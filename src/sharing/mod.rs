@@ -60,6 +60,7 @@ impl Sharing {
         if *self.endpoint.lock() == Some(ticket.endpoint) {
             return self.open_own(allocator, device, ticket);
         }
+        allocator.open_pages_to_peers(device);
         let channel = Channel::connect(ticket.endpoint)?;
         channel.send_ticket(ticket)?;
         let offer = channel.receive_offer()?;
@@ -88,7 +89,7 @@ impl Sharing {
         let mut imports = self.imports.lock();
         let import = match imports.by_origin.get(&origin).and_then(Weak::upgrade) {
             Some(import) => import,
-            None => Arc::new(Import::new(context, origin.1, offer, channel)?),
+            None => Arc::new(Import::new(device, context, origin.1, offer, channel)?),
         };
         let block = Span { start: import.start() + offer.offset, len: offer.block_len };
         import.count_open();

@@ -230,7 +230,8 @@ impl<'a> Attempt<'a> {
     pub fn tolerance(&self) -> Readiness {
         let waiter = Waiter {
             is_in_order: self.route.is_in_order(),
-            may_wait: self.pool().options().stream_waits,
+            may_wait: self.pool().options().stream_waits
+                && self.parts.driver.can_wait_across_streams(),
         };
         waiter.tolerance(
             self.effort,

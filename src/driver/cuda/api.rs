@@ -45,6 +45,9 @@ function_table! {
     optional {
         fn cuDeviceGetUuid_v2(uuid: &mut [u8; 16], device: CUdevice);
         fn cuDeviceCanAccessPeer(can: &mut i32, device: CUdevice, peer: CUdevice);
+        fn cuDevicePrimaryCtxGetState(device: CUdevice, flags: &mut u32, is_active: &mut i32);
+        fn cuStreamGetCtx_v2(stream: CUstream, context: &mut CUcontext, green: &mut *mut c_void);
+        fn cuCtxFromGreenCtx(context: &mut CUcontext, green: *mut c_void);
         fn cuCtxEnablePeerAccess(owner: CUcontext, flags: u32);
         fn cuCtxRecordEvent(context: CUcontext, event: CUevent);
         fn cuStreamCreate(stream: &mut CUstream, flags: u32);

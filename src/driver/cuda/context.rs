@@ -3,7 +3,7 @@
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering;
 
-use cudarc::driver::sys::{CUcontext, CUresult, CUstreamCaptureMode};
+use cudarc::driver::sys::{CUcontext, CUresult, CUstream, CUstreamCaptureMode};
 
 use super::CudaDriver;
 use crate::driver::vendor::Status;
@@ -42,7 +42,24 @@ impl CudaDriver {
         Ok(was_reset.unwrap_or(0) as u32)
     }
 
-    pub(super) fn describe_context(&self, context: CUcontext) -> Result<ContextHandle> {
+    /// `None` while the stream's capture is invalidated.
+    pub(super) fn context_of_stream(&self, stream: CUstream) -> Result<Option<ContextHandle>> {
+        let (api, mut context, mut green) = (&self.api, null_mut(), null_mut());
+        let mut status = api.cuStreamGetCtx(stream, &mut context);
+        // CUDA 12 refuses a green context's stream here. These calls give CUDA 13's answer.
+        if status.is(CUresult::CUDA_ERROR_NOT_SUPPORTED) {
+            status = api.cuStreamGetCtx_v2(stream, &mut context, &mut green);
+            if status.code == 0 && !green.is_null() {
+                status = api.cuCtxFromGreenCtx(&mut context, green);
+            }
+        }
+        if status.is(CUresult::CUDA_ERROR_STREAM_CAPTURE_INVALIDATED) {
+            return Ok(None);
+        }
+        api.check(status).and_then(|()| self.describe_context(context)).map(Some)
+    }
+
+    fn describe_context(&self, context: CUcontext) -> Result<ContextHandle> {
         let id = self.api.get(|api, out| api.cuCtxGetId(context, out))? + 1;
         let entered = self.push(context)?;
         let device = self.api.get(|api, out| api.cuCtxGetDevice(out));

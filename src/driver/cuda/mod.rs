@@ -115,6 +115,12 @@ impl Driver for CudaDriver {
         self.context_id(context.raw as _) == context.id || vendor::stopped() != 0
     }
 
+    fn has_context(&self, device: u32) -> bool {
+        let ask =
+            |api: &Api, out: &mut _| api.cuDevicePrimaryCtxGetState(device as i32, &mut 0, out);
+        self.api.get(ask).is_ok_and(|is_active| is_active != 0)
+    }
+
     fn capture_status(&self, stream: StreamHandle) -> Result<CaptureStatus> {
         let mut state = 0;
         let status = self.api.cuStreamIsCapturing(stream.0 as _, &mut state);
@@ -150,12 +156,7 @@ impl Driver for CudaDriver {
     }
 
     fn stream_context(&self, stream: StreamHandle) -> Result<Option<ContextHandle>> {
-        let mut context = null_mut();
-        let status = self.api.cuStreamGetCtx(stream.0 as _, &mut context);
-        if status.is(CUresult::CUDA_ERROR_STREAM_CAPTURE_INVALIDATED) {
-            return Ok(None);
-        }
-        self.api.check(status).and_then(|()| self.describe_context(context)).map(Some)
+        self.context_of_stream(stream.0 as _)
     }
 
     fn record(&self, event: EventHandle, stream: StreamHandle) -> Result<()> {

@@ -19,7 +19,7 @@ pub const ATTRIBUTE_VIRTUAL_MEMORY: u32 = 89;
 pub const NOT_CAPTURING: u32 = 0;
 pub const CAPTURING: u32 = 1;
 pub const CAPTURE_MODE_RELAXED: u32 = 2;
-pub const EVENT_DISABLE_TIMING: u32 = 2;
+pub const EVENT_TIMED: u32 = 0;
 pub const STREAM_NON_BLOCKING: u32 = 1;
 pub const HOST_PORTABLE_AND_MAPPED: u32 = 1 | 2;
 pub const COPY_DIRECTION_INFERRED: u32 = 4;
@@ -94,7 +94,7 @@ function_table! {
         fn hipStreamWaitEvent(stream: usize, event: usize, flags: u32);
         fn hipEventCreateWithFlags(event: &mut usize, flags: u32);
         fn hipEventRecord(event: usize, stream: usize);
-        fn hipEventQuery(event: usize);
+        fn hipEventElapsedTime(milliseconds: &mut f32, start: usize, end: usize);
         fn hipMemGetInfo(free: &mut u64, total: &mut u64);
         fn hipMalloc(address: &mut u64, bytes: u64);
         fn hipFree(address: u64);

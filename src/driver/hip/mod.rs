@@ -1,18 +1,26 @@
 //! AMD GPUs, through the HIP runtime of ROCm 6 or 7. A device is its own one context.
+//!
+//! A HIP event keeps a bare pointer to the stream that it was recorded on, and `hipEventQuery` and
+//! `hipStreamWaitEvent` follow it. If that stream has been destroyed they use freed memory. If it is
+//! capturing, the query ruins the capture and the wait is refused. We never know the state of a
+//! stream that the caller has not just named, so neither call is made on another stream's event.
 #![allow(unsafe_code)]
 
 mod api;
 mod pages;
+mod release;
 mod runtime;
 
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::ptr::null_mut;
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Once};
 
-use self::api::IpcMemHandle;
+use self::api::{Api, IpcMemHandle};
 use self::pages::Mappings;
-use self::runtime::{Runtime, version};
+use self::release::Release;
+use self::runtime::Runtime;
+use super::system::warn;
 use super::vendor::{self, GraphWatch, Library, no_device};
 use super::{
     CaptureStatus, ContextHandle, Driver, Entered, EventHandle, IpcHandle, MemoryInfo, PageHandle,
@@ -88,7 +96,7 @@ impl Driver for HipDriver {
             multiprocessors: hip.get(|api, out| {
                 api.hipDeviceGetAttribute(out, api::ATTRIBUTE_MULTIPROCESSORS, device)
             })?,
-            driver_version: hip.version,
+            driver_version: hip.release.encoded(),
             has_virtual_memory: pages::is_supported(hip, device),
             prefers_pages: false,
             uuid: hip
@@ -122,17 +130,24 @@ impl Driver for HipDriver {
         true
     }
 
+    fn check_pages(&self) -> Result<()> {
+        pages::check_release(&self.hip)
+    }
+
+    fn can_wait_across_streams(&self) -> bool {
+        false
+    }
+
     fn capture_status(&self, stream: StreamHandle) -> Result<CaptureStatus> {
         let mut state = 0;
-        let status = self.hip.api.hipStreamIsCapturing(stream.0, &mut state);
+        let mut ask = |api: &Api| api.hipStreamIsCapturing(stream.0, &mut state);
+        // Only the null stream is refused in the ordinary course, so the others are spared a call.
+        let is_null = stream == StreamHandle::LEGACY;
+        let status = if is_null { self.hip.quietly(ask) } else { ask(&self.hip.api) };
         match (status.code, state) {
             (0, api::NOT_CAPTURING) => Ok(CaptureStatus::None),
             (0, api::CAPTURING) => Ok(CaptureStatus::Active),
-            (0, _) => Ok(CaptureStatus::Untouchable),
-            (api::STREAM_CAPTURE_IMPLICIT, _) => {
-                let _ = self.hip.api.hipGetLastError();
-                Ok(CaptureStatus::Untouchable)
-            }
+            (0 | api::STREAM_CAPTURE_IMPLICIT, _) => Ok(CaptureStatus::Untouchable),
             _ => Err(self.hip.error(status)),
         }
     }
@@ -157,8 +172,13 @@ impl Driver for HipDriver {
     }
 
     fn record(&self, event: EventHandle, stream: StreamHandle) -> Result<()> {
-        let hip = &self.hip;
-        hip.check(hip.api.hipEventRecord(event.0, stream.0))
+        self.hip.call(|api| api.hipEventRecord(event.0, stream.0))?;
+        // If another thread has just begun a capture, the event went into that. It would still
+        // show the time of its last record, and so seem complete.
+        if stream != StreamHandle::LEGACY && !self.is_eager(stream) {
+            return Err(Error::invalid_state("a capture began while an event was recorded"));
+        }
+        Ok(())
     }
 
     fn context_for(&self, device: u32) -> Result<ContextHandle> {
@@ -196,6 +216,17 @@ impl Driver for HipDriver {
 
     fn watch_graph(&self, stream: StreamHandle, gone: Arc<AtomicBool>) -> Result<()> {
         let (_, graph) = self.capture(stream)?;
+        let (found, needed) = (self.hip.release, Release::FIRST_TO_REPORT_GRAPHS);
+        if found < needed {
+            static WARNING: Once = Once::new();
+            WARNING.call_once(|| {
+                warn(format!(
+                    "{found} does not say when a graph is gone, so the memory of graphs is kept \
+                     until the process ends; {needed} or later gives it back"
+                ));
+            });
+            return Ok(());
+        }
         let (payload, flags) = (GraphWatch::payload(gone), api::USER_OBJECT_NO_DESTRUCTOR_SYNC);
         let hip = &self.hip;
         let object =
@@ -214,13 +245,12 @@ impl Driver for HipDriver {
     }
 
     fn create_event(&self) -> Result<EventHandle> {
-        self.hip
-            .get(|api, out| api.hipEventCreateWithFlags(out, api::EVENT_DISABLE_TIMING))
-            .map(EventHandle)
+        self.hip.get(|api, out| api.hipEventCreateWithFlags(out, api::EVENT_TIMED)).map(EventHandle)
     }
 
+    /// The time from an event to itself is known once it is complete, and asking touches no stream.
     fn is_complete(&self, event: EventHandle) -> Result<bool> {
-        let status = self.hip.quietly(|api| api.hipEventQuery(event.0));
+        let status = self.hip.quietly(|api| api.hipEventElapsedTime(&mut 0.0, event.0, event.0));
         match status.code {
             api::NOT_READY => Ok(false),
             _ => self.hip.check(status).map(|()| true),
@@ -324,12 +354,8 @@ impl Driver for HipDriver {
     }
 
     fn import_page(&self, fd: BorrowedFd<'_>, _bytes: u64) -> Result<PageHandle> {
-        let fd = fd.as_raw_fd();
-        // ROCm 7.1 takes the descriptor itself, as CUDA does; earlier releases take its address.
-        let handle = match self.hip.version >= version(7, 1, 0) {
-            true => fd as usize,
-            false => &raw const fd as usize,
-        };
+        self.check_pages()?;
+        let handle = fd.as_raw_fd() as usize;
         self.hip
             .get(|api, out| {
                 api.hipMemImportFromShareableHandle(out, handle, api::HANDLE_DESCRIPTOR)

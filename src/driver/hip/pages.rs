@@ -2,24 +2,29 @@
 //! access is granted one mapping at a time, and a page is released only once it is unmapped.
 
 use std::collections::{BTreeMap, HashMap};
-use std::ops::Range;
 
 use parking_lot::Mutex;
 
 use super::api::{self, Access, PageKind};
-use super::runtime::{Runtime, version};
+use super::release::Release;
+use super::runtime::Runtime;
 use crate::driver::PageHandle;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::units::{Address, GRANULE, Span};
 
-/// In these releases the memory of a released page does not return to the device.
-const LEAKING_VERSIONS: [Range<u32>; 2] =
-    [version(6, 4, 0)..version(6, 4, 43484), version(7, 2, 0)..version(7, 3, 0)];
+pub fn check_release(runtime: &Runtime) -> Result<()> {
+    let (found, needed) = (runtime.release, Release::FIRST_WITH_PAGES);
+    if found < needed {
+        return Err(Error::unsupported(format!(
+            "{found} can deadlock when it maps pages; {needed} or later is needed"
+        )));
+    }
+    Ok(())
+}
 
 pub fn is_supported(runtime: &Runtime, device: u32) -> bool {
     let kind = PageKind::new(device, api::HANDLE_NONE);
-    let leaks = |versions: &Range<u32>| versions.contains(&runtime.version);
-    !LEAKING_VERSIONS.iter().any(leaks)
+    check_release(runtime).is_ok()
         && runtime
             .get(|api, out| api.hipDeviceGetAttribute(out, api::ATTRIBUTE_VIRTUAL_MEMORY, device))
             .is_ok_and(|supported| supported != 0)

@@ -4,6 +4,7 @@ use std::ffi::{CStr, c_void};
 use std::ptr::NonNull;
 
 use super::api::{self, Api, ErrorName};
+use super::release::Release;
 use crate::driver::vendor::{self, Library, Status, no_device};
 use crate::error::{Error, ErrorKind, Result};
 
@@ -17,36 +18,30 @@ pub const NAMES: &[&CStr] = &[
     c"libamdhip64.so.5",
 ];
 
-/// A version as `hipRuntimeGetVersion` encodes it.
-pub const fn version(major: u32, minor: u32, patch: u32) -> u32 {
-    major * 10_000_000 + minor * 100_000 + patch
-}
-
 pub struct Runtime {
     pub api: Api,
-    pub version: u32,
+    pub release: Release,
     error_name: Option<ErrorName>,
 }
 
 impl Runtime {
     pub fn load() -> Result<Runtime> {
-        let too_old = |found: String| no_device(format!("{found}; ROCm 6.0 or later is needed"));
+        let too_old =
+            |found: String| no_device(format!("{found}; {} or later is needed", Release::OLDEST));
         let library = Library::open(NAMES)?;
         let mut runtime = Runtime {
             api: Api::resolve(&library)
                 .map_err(|missing| too_old(format!("the runtime has no {missing}")))?,
-            version: 0,
+            release: Release::default(),
             error_name: library.symbol("hipGetErrorName\0").map(|found| {
                 // SAFETY: that is the function's signature.
                 unsafe { std::mem::transmute::<NonNull<c_void>, ErrorName>(found) }
             }),
         };
         let found = runtime.get(|api, out| api.hipRuntimeGetVersion(out));
-        runtime.version = found.map_err(no_device)?;
-        if runtime.version < version(6, 0, 0) {
-            let major = runtime.version / version(1, 0, 0);
-            let minor = runtime.version % version(1, 0, 0) / version(0, 1, 0);
-            return Err(too_old(format!("the runtime is version {major}.{minor}")));
+        runtime.release = Release::decode(found.map_err(no_device)?);
+        if runtime.release < Release::OLDEST {
+            return Err(too_old(format!("the runtime is {}", runtime.release)));
         }
         runtime.call(|api| api.hipInit(0)).map_err(no_device)?;
         Ok(runtime)
