@@ -18,7 +18,8 @@ c_tests/build.sh "$out" target/debug
 c_tests/stand_ins/build.sh "$out"
 cargo test --locked --workspace --test c_suite -- --ignored rocm
 STAND_IN_LAG=32 suite "$out/cuda" "$out/soak" cuda 5
-STAND_IN_LAG=32 suite "$out/hip6" "$out/soak" hip 5
+STAND_IN_LAG=32 suite "$out/hip6" "$out/soak" hip 3
+STAND_IN_LAG=32 suite "$out/hip7" "$out/soak" hip 2
 
 # Valgrind sees inside the library too. It is slow, so it gets the tests of the C boundary.
 apt_install valgrind

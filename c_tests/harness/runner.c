@@ -36,6 +36,7 @@ static int test_count, report_fd;
 static struct {
   struct run runs[4 * MAX_TESTS];
   int run_count, gpus;
+  bool has_pages;
   atomic_int passed, skipped, failed;
 } *board;
 
@@ -117,7 +118,7 @@ static void await_child(void) {
   dprintf(report_fd, "FAILED   %s %s\n%s", run->name, cause, output);
 }
 
-static const char *unmet_need(int flags) {
+static const char *unmet_need(int flags, int chosen) {
   if (device.kind != VRALLOC_HOST && !board->gpus && !(flags & WITHOUT_GPU)) return "there is no GPU";
   if (flags & ON_GPU && device.kind == VRALLOC_HOST) return "it needs a GPU";
   if (flags & ON_HOST && device.kind != VRALLOC_HOST) return "it is about the host";
@@ -125,6 +126,8 @@ static const char *unmet_need(int flags) {
   if (flags & ON_STAND_IN && !stand_in.usage) return "it needs a stand-in driver";
   if (flags & ON_CUDA && device.kind != VRALLOC_CUDA) return "it needs CUDA";
   if (flags & ON_HIP && device.kind != VRALLOC_HIP) return "it needs HIP";
+  if (chosen == PAGES && !board->has_pages) return "this release of ROCm is refused pages";
+  if (chosen == PAGES && flags & UNMAPS_UNDER_WORK && device.kind == VRALLOC_HIP) return "HIP's unmap waits";
   return NULL;
 }
 
@@ -134,7 +137,8 @@ static void plan(const struct test *test, int chosen, char **parts) {
   snprintf(run->name, sizeof run->name, "%s/%s", test->name, strategy_names[chosen]);
   bool is_wanted = !*parts;
   for (; *parts; parts++) is_wanted |= strstr(run->name, *parts) != NULL;
-  if (is_wanted && unmet_need(test->flags)) report_skip(run->name, unmet_need(test->flags));
+  const char *unmet = unmet_need(test->flags, chosen);
+  if (is_wanted && unmet) report_skip(run->name, unmet);
   else board->run_count += is_wanted;
 }
 
@@ -142,6 +146,7 @@ static void count_gpus(void) {
   pid_t child = child_start();
   if (!child) {
     board->gpus = target_gpu_count();
+    board->has_pages = target_has_pages();
     exit(EXIT_SUCCESS);
   }
   child_join(child);

@@ -37,6 +37,11 @@ int target_gpu_count(void) {
   return !vendor_library || vendor.init(0) || vendor.device_count(&count) ? 0 : count;
 }
 
+bool target_has_pages(void) {
+  int version;
+  return !vendor.rocm_version || vendor.rocm_version(&version) || version >= ROCM(7, 14);
+}
+
 void target_start(void) {
   if (IS_HOST) return;
   if (!target_gpu_count()) skip("there is no GPU");
@@ -50,6 +55,14 @@ void target_use(int index) {
   if (device.kind != VRALLOC_CUDA) return;
   VENDOR(retain_primary(&context, index));
   VENDOR(set_context(context));
+}
+
+void target_enable_peer(int owner) {
+  void *context;
+  if (device.kind == VRALLOC_HIP) VENDOR(hip_enable_peer(owner, 0));
+  if (device.kind != VRALLOC_CUDA) return;
+  VENDOR(retain_primary(&context, owner));
+  VENDOR(cuda_enable_peer(context, 0));
 }
 
 int target_current(void) {
@@ -147,9 +160,23 @@ void event_await_and_destroy(void *stream, void *event) {
 
 void stream_follow(void *stream, void *earlier) { event_await_and_destroy(stream, event_record(earlier)); }
 
-void copy(void *to, const void *from, size_t bytes) {
-  if (IS_HOST) memcpy(to, from, bytes);
-  else EQUAL(BY_VENDOR(vendor.cuda_copy(to, from, bytes), vendor.hip_copy(to, from, bytes, HIP_INFER)), 0);
+bool try_copy(void *to, const void *from, size_t bytes) {
+  if (IS_HOST) return memcpy(to, from, bytes);
+  return !BY_VENDOR(vendor.cuda_copy(to, from, bytes), vendor.hip_copy(to, from, bytes, HIP_INFER));
+}
+
+void copy(void *to, const void *from, size_t bytes) { CHECK(try_copy(to, from, bytes)); }
+
+void copy_peer(vralloc_block to, vralloc_block from) {
+  void *to_context, *from_context;
+  if (device.kind == VRALLOC_HIP) {
+    VENDOR(hip_copy_peer(to.ptr, to.device.index, from.ptr, from.device.index, from.size, NULL));
+  } else {
+    VENDOR(retain_primary(&to_context, to.device.index));
+    VENDOR(retain_primary(&from_context, from.device.index));
+    VENDOR(cuda_copy_peer(to.ptr, to_context, from.ptr, from_context, from.size, NULL));
+  }
+  stream_finish(NULL);
 }
 
 size_t driver_bytes_from(void *address) {

@@ -8,14 +8,19 @@
 
 #define LEGACY_STREAM NULL
 #define PER_THREAD_STREAM ((void *)2)
+#define ROCM(major, minor) ((major)*10000000 + (minor)*100000)
 
 /* Takes "host", "cuda" or "hip", and loads that vendor's library without initialising it. */
 bool target_choose(const char *name);
 int target_gpu_count(void);
+/* False on a release of ROCm that is refused pages. */
+bool target_has_pages(void);
 /* Gives the process a context on GPU 0, or skips if there is none. */
 void target_start(void);
 /* Makes that GPU the calling thread's current one. */
 void target_use(int index);
+/* Gives the current GPU peer access to that one, through the driver. */
+void target_enable_peer(int owner);
 int target_current(void); /* -1 if the thread has no context */
 bool target_has_context(int index);
 void target_reset(void); /* cudaDeviceReset, then a new start */
@@ -67,6 +72,9 @@ bool take_mismatch(void);
 #define EXPECT_INTACT() (target_finish(), take_mismatch() ? FAIL("a block was overwritten") : (void)0)
 
 void copy(void *to, const void *from, size_t bytes);
+bool try_copy(void *to, const void *from, size_t bytes);
+/* A copy that names both GPUs. */
+void copy_peer(vralloc_block to, vralloc_block from);
 /* The size of the driver's allocation from `address` on. */
 size_t driver_bytes_from(void *address);
 

@@ -25,6 +25,8 @@ enum {
   ALONE = 2048,
   /* It is alone, and starts with the vendor's library loaded but not initialised. */
   UNSTARTED = 4096,
+  /* On pages it needs an unmap to return while a stream is held, which HIP's does not. */
+  UNMAPS_UNDER_WORK = 8192,
 };
 
 struct test {

@@ -5,6 +5,7 @@
 
 #define VENDOR_CALLS(X) \
   X(init, cuInit, hipInit, (unsigned)) \
+  X(rocm_version, none, hipRuntimeGetVersion, (int *)) \
   X(device_count, cuDeviceGetCount, hipGetDeviceCount, (int *)) \
   X(get_device, cuCtxGetDevice, hipGetDevice, (int *)) \
   X(set_device, none, hipSetDevice, (int)) \
@@ -12,6 +13,8 @@
   X(reset_primary, cuDevicePrimaryCtxReset_v2, none, (int)) \
   X(primary_state, cuDevicePrimaryCtxGetState, none, (int, unsigned *, int *)) \
   X(set_context, cuCtxSetCurrent, none, (void *)) \
+  X(cuda_enable_peer, cuCtxEnablePeerAccess, none, (void *, unsigned)) \
+  X(hip_enable_peer, none, hipDeviceEnablePeerAccess, (int, unsigned)) \
   X(synchronize, cuCtxSynchronize, hipDeviceSynchronize, (void)) \
   X(stream_create, cuStreamCreate, hipStreamCreateWithFlags, (void **, unsigned)) \
   X(stream_destroy, cuStreamDestroy_v2, hipStreamDestroy, (void *)) \
@@ -32,6 +35,8 @@
   X(address_range, cuMemGetAddressRange_v2, hipMemGetAddressRange, (void **, size_t *, void *)) \
   X(cuda_copy, cuMemcpy, none, (void *, const void *, size_t)) \
   X(hip_copy, none, hipMemcpy, (void *, const void *, size_t, int)) \
+  X(cuda_copy_peer, cuMemcpyPeerAsync, none, (void *, void *, const void *, void *, size_t, void *)) \
+  X(hip_copy_peer, none, hipMemcpyPeerAsync, (void *, int, const void *, int, size_t, void *)) \
   X(pin, cuMemHostAlloc, none, (void **, size_t, unsigned)) \
   X(module_load, cuModuleLoadData, none, (void **, const void *)) \
   X(module_function, cuModuleGetFunction, none, (void **, void *, const char *)) \

@@ -33,6 +33,8 @@ static struct letter {
   void *event;
 } mail[MAIL_SLOTS];
 static pthread_mutex_t mail_lock = PTHREAD_MUTEX_INITIALIZER;
+/* HIP cannot wait for an event whose stream has gone or is capturing, so there this one records them. */
+static void *courier;
 
 static uint64_t below(struct worker *worker, uint64_t bound) { return random_below(&worker->random, bound); }
 
@@ -97,7 +99,8 @@ static void free_received(struct letter letter, void *stream) {
 
 /* The stream of a mailed block may be destroyed before the block is freed. */
 static void exchange_by_mail(struct worker *worker, struct owned *slot) {
-  struct letter sent = {*slot, event_record(worker->streams[slot->lane])};
+  if (courier) stream_follow(courier, worker->streams[slot->lane]);
+  struct letter sent = {*slot, event_record(courier ?: worker->streams[slot->lane])};
   struct letter *box = &mail[below(worker, MAIL_SLOTS)];
   slot->block.ptr = NULL;
   pthread_mutex_lock(&mail_lock);
@@ -176,8 +179,9 @@ static void replace_lanes(struct worker *worker, int lane) {
 static void replace_pool(struct worker *worker) {
   static const char *const options[] = {"strategy:pages", "strategy:segments", "strategy:bins",
                                         "strategy:direct"};
+  size_t first = !target_has_pages();
   if (worker->own_pool) OK(vralloc_pool_release(worker->own_pool));
-  worker->own_pool = pool_create(options[below(worker, COUNT(options))], 0);
+  worker->own_pool = pool_create(options[first + below(worker, COUNT(options) - first)], 0);
   worker->totals.pools++;
 }
 
@@ -242,6 +246,7 @@ struct workload_totals workload_run(struct workload workload) {
   COMPARE(workload.threads, <=, MAX_THREADS);
   plan = workload;
   memset(mail, 0, sizeof mail);
+  courier = device.kind == VRALLOC_HIP ? stream_create() : NULL;
   deadline = seconds_now() + plan.seconds;
   shared_pool = pool_create(NULL, 0);
   for (int i = 0; i < plan.threads; i++) {

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 struct settings settings;
+struct quirks quirks;
 struct stand_in_usage usage[MAX_DEVICES], process_usage;
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;

@@ -44,6 +44,21 @@ extern struct settings {
 } settings;
 extern struct stand_in_usage usage[MAX_DEVICES], process_usage;
 
+/* Where a release of ROCm differs from CUDA. hip.c says which release has which. */
+extern struct quirks {
+  /* An event keeps a bare pointer to the stream that it was recorded on. */
+  bool query_follows_stream;      /* so a query after that stream's end uses freed memory */
+  bool query_ruins_later_capture; /* and a query while it captures ruins the capture, in any mode */
+  bool wait_follows_stream;       /* a wait for the event is refused while it captures */
+  bool wait_follows_dead_stream;  /* and uses freed memory after its end */
+  /* What does not keep a graph's user objects alive. */
+  bool executables_drop_objects, launches_drop_objects;
+  /* Virtual memory. */
+  bool maps_wait_for_legacy_stream, unmap_waits_for_devices;
+  bool one_mapping_a_call, release_only_unmapped, release_leaks, freed_with_addresses;
+  bool legacy_ipc_takes_pages; /* and then crashes the kernel's driver */
+} quirks;
+
 struct call {
   const char *name;
   void (*function)(void);
@@ -72,7 +87,7 @@ __attribute__((noreturn, format(printf, 1, 2))) void violation(const char *forma
 struct context {
   uint64_t id;
   int device, references;
-  bool alive;
+  bool alive, is_green;
   unsigned peers; /* a bit for each device whose plain allocations it may use */
   struct stream *legacy;
 };
@@ -129,14 +144,16 @@ int context_synchronize(void);
 bool queued_work_touches(const char *start, size_t bytes);
 int memory_fill(void *data, int byte, size_t bytes, void *stream);
 int memory_copy(void *to, const void *from, size_t bytes, void *stream, bool wait);
+int memory_copy_peer(void *to, const void *from, size_t bytes, void *stream, bool wait);
 
 /* events.c */
 struct event;
-int event_create(struct event **out);
+int event_create(struct event **out, bool is_timed);
 int event_destroy(struct event *event);
 int event_record(struct event *event, void *stream);
 int event_record_context(struct event *event, struct context *context);
 int event_finish(struct event *event, bool block);
+int event_time_between(float *milliseconds, struct event *start, struct event *end);
 int event_wait(struct event *event, void *stream);
 
 /* graphs.c */
@@ -161,8 +178,9 @@ int capture_ruin(struct capture *capture, int code);
 int capture_check_unsafe_call(void);
 int capture_check_context(const struct context *context);
 int capture_check_legacy(const struct stream *stream);
-int graph_retain(struct graph **out, struct graph *graph);
-int graph_release(struct graph *graph);
+int graph_destroy(struct graph *graph);
+int executable_create(struct graph **out, struct graph *graph);
+int executable_destroy(struct graph *graph);
 int graph_launch(struct graph *graph, void *stream);
 int user_object_create(struct user_object **out, void *payload, void (*destroy)(void *));
 int user_object_move(struct graph *graph, struct user_object *object);
@@ -198,9 +216,6 @@ int ipc_open(void **out, const void *handle);
 int ipc_close(void *start);
 
 /* pages.c */
-extern struct quirks {
-  bool one_mapping_a_call, release_only_unmapped, release_leaks, freed_with_addresses;
-} quirks;
 int addresses_reserve(void **out, size_t bytes, size_t alignment);
 int addresses_free(void *start, size_t bytes);
 bool addresses_are_reserved(const void *start, size_t bytes);

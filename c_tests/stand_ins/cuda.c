@@ -26,7 +26,7 @@ typedef struct { int type, handle_types; location location; void *win32; char fl
 typedef struct { location location; int flags; } access_grant;
 typedef struct { char bytes[64]; } ipc_handle;
 enum { ON_DEVICE = 1, ON_HOST, ON_HOST_NODE };
-enum { NON_BLOCKING = 1, HANDLE_DESCRIPTOR = 1, READ_WRITE = 3 };
+enum { NON_BLOCKING = 1, DISABLE_TIMING = 2, HANDLE_DESCRIPTOR = 1, READ_WRITE = 3 };
 
 static int error_name(int code, const char **name) {
 #define NAME_CASE(name_, code_) case code_: return GIVE(name, "CUDA_ERROR_" #name_);
@@ -61,6 +61,32 @@ static int stream_context(void *handle, struct context **context) {
   TRY(stream_find(&stream, handle));
   if (stream->capture && stream->capture->status == CAPTURE_INVALIDATED) return STREAM_CAPTURE_INVALIDATED;
   return GIVE(context, stream->context);
+}
+
+/* The first form of the call refuses a green context's stream before CUDA 13. */
+static int only_stream_context(void *handle, struct context **context) {
+  TRY(stream_context(handle, context));
+  return (*context)->is_green && settings.version < 13000 ? NOT_SUPPORTED : SUCCESS;
+}
+
+static int stream_contexts(void *handle, struct context **context, struct context **green) {
+  TRY(stream_context(handle, context));
+  *green = (*context)->is_green ? *context : NULL;
+  return GIVE(context, *green ? primary_of((*green)->device) : *context);
+}
+
+/* A green context is its own handle as an ordinary one. */
+static int green_create(struct context **out, int device) {
+  TRY(primary_retain(out, device));
+  TRY(context_create(out, device));
+  (*out)->is_green = true;
+  return context_pop(NULL);
+}
+
+static int green_stream_create(void **out, struct context *green) {
+  TRY(context_push(green));
+  int code = stream_create(out, false);
+  return context_pop(NULL) ?: code;
 }
 
 static int allocate_pitched(void **out, size_t *pitch, size_t width, size_t height) {
@@ -113,10 +139,12 @@ static int pointer_attributes(unsigned count, const int *which, void **out, void
 }
 
 EXPORT int cuGetProcAddress(const char *name, void (**out)(void), int version, uint64_t flags);
+EXPORT int cuStreamGetCtx(void *stream, struct context **out);
 
 static int proc_address(const char *name, void (**out)(void), int version, int *found) {
   struct call *call = version <= settings.version ? call_find(name) : NULL;
   *out = call ? call->function : NULL;
+  if (strcmp(name, "cuStreamGetCtx") == 0 && version < 12050) *out = (void (*)(void))cuStreamGetCtx;
   if (strcmp(name, "cuGetProcAddress") == 0 && version < 12000) *out = (void (*)(void))cuGetProcAddress;
   if (found) *found = *out ? 0 : 1;
   return version > settings.version ? INVALID_VALUE : *out || found ? SUCCESS : NOT_FOUND;
@@ -165,17 +193,24 @@ API(cuCtxEnablePeerAccess, (struct context *owner, unsigned flags),
     AND(context_check(owner), context_enable_peer(owner->device)))
 API(cuCtxRecordEvent, (struct context *context, struct event *event),
     event_record_context(event, or_current(context)))
+API(cuGreenCtxCreate, (struct context **out, void *resources, int device, unsigned flags),
+    green_create(out, device))
+API(cuCtxFromGreenCtx, (struct context **out, struct context *green), GIVE(out, green))
+API(cuGreenCtxStreamCreate, (void **out, struct context *green, unsigned flags, int priority),
+    flags == NON_BLOCKING ? green_stream_create(out, green) : INVALID_VALUE)
 
 API(cuStreamCreate, (void **out, unsigned flags), stream_create(out, !(flags & NON_BLOCKING)))
 API(cuStreamDestroy_v2, (void *stream), stream_destroy(stream))
 API(cuStreamGetId, (void *stream, uint64_t *id), stream_id(stream, id))
-API(cuStreamGetCtx, (void *stream, struct context **out), stream_context(stream, out))
+API(cuStreamGetCtx, (void *stream, struct context **out), only_stream_context(stream, out))
+API(cuStreamGetCtx_v2, (void *stream, struct context **out, struct context **green),
+    stream_contexts(stream, out, green))
 API(cuStreamQuery, (void *stream), stream_finish(stream, false))
 API(cuStreamSynchronize, (void *stream), stream_finish(stream, true))
 API(cuStreamWaitEvent, (void *stream, struct event *event, unsigned flags), event_wait(event, stream))
 API(cuLaunchHostFunc, (void *stream, void (*function)(void *), void *data),
     stream_submit(stream, (struct operation){.kind = CALLBACK, .callback = function, .data = data}))
-API(cuEventCreate, (struct event **out, unsigned flags), event_create(out))
+API(cuEventCreate, (struct event **out, unsigned flags), event_create(out, !(flags & DISABLE_TIMING)))
 API(cuEventDestroy_v2, (struct event *event), event_destroy(event))
 API(cuEventRecord, (struct event *event, void *stream), event_record(event, stream))
 API(cuEventQuery, (struct event *event), event_finish(event, false))
@@ -189,10 +224,10 @@ API(cuStreamGetCaptureInfo_v2,
     (void *stream, int *status, uint64_t *id, struct graph **graph, void *nodes, size_t *count),
     capture_info(stream, status, id, graph))
 API(cuGraphInstantiateWithFlags, (struct graph **out, struct graph *graph, uint64_t flags),
-    graph_retain(out, graph))
+    executable_create(out, graph))
 API(cuGraphLaunch, (struct graph *graph, void *stream), graph_launch(graph, stream))
-API(cuGraphDestroy, (struct graph *graph), graph_release(graph))
-API(cuGraphExecDestroy, (struct graph *graph), graph_release(graph))
+API(cuGraphDestroy, (struct graph *graph), graph_destroy(graph))
+API(cuGraphExecDestroy, (struct graph *graph), executable_destroy(graph))
 API(cuUserObjectCreate,
     (struct user_object **out, void *payload, void (*destroy)(void *), unsigned count, unsigned flags),
     count == 1 && flags == 1 ? user_object_create(out, payload, destroy) : INVALID_VALUE)
@@ -220,6 +255,12 @@ API(cuMemsetD8Async, (void *to, unsigned char byte, size_t bytes, void *stream),
 API(cuMemcpyAsync, (void *to, void *from, size_t bytes, void *stream),
     memory_copy(to, from, bytes, stream, false))
 API(cuMemcpy, (void *to, void *from, size_t bytes), memory_copy(to, from, bytes, NULL, true))
+API(cuMemcpyPeerAsync,
+    (void *to, struct context *to_context, void *from, struct context *from_context, size_t bytes, void *stream),
+    context_check(to_context) ?: context_check(from_context) ?: memory_copy_peer(to, from, bytes, stream, false))
+API(cuMemcpyDtoDAsync_v2, (void *to, void *from, size_t bytes, void *stream),
+    memory_copy(to, from, bytes, stream, false))
+API(cuMemcpyDtoD_v2, (void *to, void *from, size_t bytes), memory_copy(to, from, bytes, NULL, false))
 API(cuMemcpyHtoD_v2, (void *to, void *from, size_t bytes), memory_copy(to, from, bytes, NULL, true))
 API(cuMemcpyDtoH_v2, (void *to, void *from, size_t bytes), memory_copy(to, from, bytes, NULL, true))
 API(cuIpcGetMemHandle, (ipc_handle *out, void *address), ipc_export(out, address))

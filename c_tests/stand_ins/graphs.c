@@ -8,7 +8,7 @@ struct user_object {
   struct user_object *next;
 };
 struct graph {
-  int references;
+  int references, object_references;
   struct operation *operations;
   size_t count;
   struct user_object *objects;
@@ -79,7 +79,7 @@ int capture_begin(void *handle, int mode) {
                               .origin = stream,
                               .graph = calloc(1, sizeof(struct graph)),
                               .next = captures};
-  capture->graph->references = 1;
+  capture->graph->references = capture->graph->object_references = 1;
   stream->capture = captures = capture;
   return SUCCESS;
 }
@@ -93,7 +93,7 @@ int capture_end(void *handle, struct graph **out) {
     if (stream->capture == capture) stream->capture = NULL;
   bool is_intact = capture->status == CAPTURE_ACTIVE;
   *out = is_intact ? capture->graph : NULL;
-  if (!is_intact) graph_release(capture->graph);
+  if (!is_intact) graph_destroy(capture->graph);
   capture->graph = NULL;
   capture->status = CAPTURE_NONE;
   return is_intact ? SUCCESS : STREAM_CAPTURE_INVALIDATED;
@@ -118,32 +118,41 @@ int capture_add(struct capture *capture, struct operation operation) {
   return SUCCESS;
 }
 
-int graph_retain(struct graph **out, struct graph *graph) {
-  if (!graph) return INVALID_VALUE;
+static void retain(struct graph *graph, bool keeps_objects) {
   graph->references++;
-  *out = graph;
-  return SUCCESS;
+  graph->object_references += keeps_objects;
 }
 
-int graph_release(struct graph *graph) {
+static int release(struct graph *graph, bool kept_objects) {
   if (!graph) return INVALID_VALUE;
-  if (--graph->references) return SUCCESS;
-  while (graph->objects) {
+  graph->object_references -= kept_objects;
+  while (graph->objects && !graph->object_references) {
     struct user_object *object = graph->objects;
     graph->objects = object->next;
     object->destroy(object->payload);
     free(object);
   }
+  if (--graph->references) return SUCCESS;
   free(graph->operations);
   free(graph);
   return SUCCESS;
 }
 
-static void end_launch(void *graph) { graph_release(graph); }
+int graph_destroy(struct graph *graph) { return release(graph, true); }
+
+int executable_create(struct graph **out, struct graph *graph) {
+  if (!graph) return INVALID_VALUE;
+  retain(*out = graph, !quirks.executables_drop_objects);
+  return SUCCESS;
+}
+
+int executable_destroy(struct graph *graph) { return release(graph, !quirks.executables_drop_objects); }
+
+static void end_launch(void *graph) { release(graph, !quirks.launches_drop_objects); }
 
 int graph_launch(struct graph *graph, void *stream) {
   for (size_t i = 0; i < graph->count; i++) TRY(stream_submit(stream, graph->operations[i]));
-  graph->references++;
+  retain(graph, !quirks.launches_drop_objects);
   return stream_submit(
       stream, (struct operation){.kind = CALLBACK, .callback = end_launch, .data = (char *)graph});
 }

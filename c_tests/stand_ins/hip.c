@@ -1,6 +1,6 @@
 /* A stand-in libamdhip64. It is compiled against the real headers and reads every argument through
  * their types and names, so a caller with a wrong signature, layout or constant is caught.
- * -DROCM_MAJOR=6 or 7 chooses the release. */
+ * -DROCM_MAJOR=6 or 7 chooses the functions that it has, and the setting VERSION how they behave. */
 #include "core.h"
 
 #include <stdio.h>
@@ -10,7 +10,7 @@
 #pragma GCC visibility pop
 
 #define VERSION(major, minor, patch) ((major)*10000000 + (minor)*100000 + (patch))
-const int64_t default_version = ROCM_MAJOR == 6 ? VERSION(6, 3, 42134) : VERSION(7, 1, 25424);
+const int64_t default_version = ROCM_MAJOR == 6 ? VERSION(6, 3, 42134) : VERSION(7, 14, 60850);
 
 #define SAME(ours, theirs) _Static_assert((int)(ours) == (int)(theirs), #theirs)
 SAME(OUT_OF_MEMORY, hipErrorOutOfMemory);
@@ -28,14 +28,30 @@ SAME(64, sizeof(hipIpcMemHandle_t));
 static __thread int current_device;
 static __thread hipError_t last_error;
 
-/* HIP starts by itself, and brings the faults reported for its version. */
+static bool is_before(int major, int minor) { return settings.version < VERSION(major, minor, 0); }
+static bool is_release(int major, int minor) { return !is_before(major, minor) && is_before(major, minor + 1); }
+
+/* HIP starts by itself. The files named are in hipamd/src of ROCm's clr. Where it is not known which
+ * release ended a fault, the fault lasts until the first release that is known to be free of it. */
 static int start_runtime(void) {
-  int64_t version = settings.version;
   quirks = (struct quirks){
+      /* hip_event.cpp and hip_stream.cpp */
+      .query_follows_stream = true,
+      .query_ruins_later_capture = is_before(7, 14),
+      .wait_follows_stream = true,
+      .wait_follows_dead_stream = is_before(7, 1),
+      /* hip_graph_internal.cpp */
+      .executables_drop_objects = is_before(6, 2),
+      .launches_drop_objects = is_before(6, 3),
+      /* hip_vm.cpp */
+      .maps_wait_for_legacy_stream = is_before(7, 14),
+      .unmap_waits_for_devices = !is_before(7, 14),
+      /* Bug reports */
       .one_mapping_a_call = true,
       .release_only_unmapped = true,
-      .release_leaks = version >= VERSION(6, 4, 0) && version <= VERSION(6, 4, 43483),
-      .freed_with_addresses = version / VERSION(0, 1, 0) == 702};
+      .release_leaks = is_release(6, 4) && settings.version <= VERSION(6, 4, 43483),
+      .freed_with_addresses = is_release(7, 2),
+      .legacy_ipc_takes_pages = is_release(7, 0)};
   return initialize();
 }
 
@@ -48,7 +64,7 @@ int vendor_prepare_thread(void) {
 
 /* From ROCm 7 an error stays until it is read; before, each call replaces it. */
 static hipError_t remember(int code) {
-  if (settings.version < VERSION(7, 0, 0) || (code && code != NOT_READY)) last_error = code;
+  if (is_before(7, 0) || (code && code != NOT_READY)) last_error = code;
   return code;
 }
 
@@ -106,7 +122,7 @@ static int set_access(void *start, size_t bytes, const hipMemAccessDesc *grants,
 }
 
 static int descriptor(void *handle) {
-  return settings.version >= VERSION(7, 1, 0) ? (int)(intptr_t)handle : *(int *)handle;
+  return is_before(7, 1) ? *(int *)handle : (int)(intptr_t)handle;
 }
 
 DEVICELESS_API(hipInit, (unsigned flags), IF(!flags, SUCCESS))
@@ -141,11 +157,14 @@ STREAM_API(hipStreamSynchronize, (hipStream_t stream), stream_finish(stream, tru
 STREAM_API(hipStreamWaitEvent, (hipStream_t stream, hipEvent_t event, unsigned flags),
            IF(!flags, event_wait((void *)event, stream)))
 API(hipEventCreateWithFlags, (hipEvent_t *out, unsigned flags),
-    IF(flags == hipEventDisableTiming || flags == hipEventDefault, event_create((void *)out)))
+    IF(flags == hipEventDisableTiming || flags == hipEventDefault,
+       event_create((void *)out, flags == hipEventDefault)))
 DEVICELESS_API(hipEventDestroy, (hipEvent_t event), event_destroy((void *)event))
 STREAM_API(hipEventRecord, (hipEvent_t event, hipStream_t stream), event_record((void *)event, stream))
 DEVICELESS_API(hipEventQuery, (hipEvent_t event), event_finish((void *)event, false))
 DEVICELESS_API(hipEventSynchronize, (hipEvent_t event), event_finish((void *)event, true))
+DEVICELESS_API(hipEventElapsedTime, (float *milliseconds, hipEvent_t start, hipEvent_t end),
+               event_time_between(milliseconds, (void *)start, (void *)end))
 
 DEVICELESS_API(hipThreadExchangeStreamCaptureMode, (hipStreamCaptureMode *mode),
                capture_mode_exchange((int *)mode))
@@ -158,10 +177,10 @@ STREAM_API(hipStreamGetCaptureInfo_v2,
             hipGraph_t *graph, const hipGraphNode_t **nodes, size_t *count),
            capture_info(stream, (int *)status, (uint64_t *)id, (void *)graph))
 DEVICELESS_API(hipGraphInstantiateWithFlags, (hipGraphExec_t *out, hipGraph_t graph, unsigned long long flags),
-               graph_retain((void *)out, (void *)graph))
+               executable_create((void *)out, (void *)graph))
 STREAM_API(hipGraphLaunch, (hipGraphExec_t graph, hipStream_t stream), graph_launch((void *)graph, stream))
-DEVICELESS_API(hipGraphDestroy, (hipGraph_t graph), graph_release((void *)graph))
-DEVICELESS_API(hipGraphExecDestroy, (hipGraphExec_t graph), graph_release((void *)graph))
+DEVICELESS_API(hipGraphDestroy, (hipGraph_t graph), graph_destroy((void *)graph))
+DEVICELESS_API(hipGraphExecDestroy, (hipGraphExec_t graph), executable_destroy((void *)graph))
 DEVICELESS_API(hipUserObjectCreate,
                (hipUserObject_t *out, void *payload, hipHostFn_t destroy, unsigned count, unsigned flags),
                IF(count == 1 && flags == hipUserObjectNoDestructorSync,
@@ -186,6 +205,9 @@ API(hipMemcpy, (void *to, const void *from, size_t bytes, hipMemcpyKind kind),
     memory_copy(to, from, bytes, NULL, true))
 STREAM_API(hipMemcpyAsync, (void *to, const void *from, size_t bytes, hipMemcpyKind kind, hipStream_t stream),
            IF(kind == hipMemcpyDefault, memory_copy(to, from, bytes, stream, false)))
+STREAM_API(hipMemcpyPeerAsync,
+           (void *to, int to_device, const void *from, int from_device, size_t bytes, hipStream_t stream),
+           device_check(to_device) ?: device_check(from_device) ?: memory_copy_peer(to, from, bytes, stream, false))
 DEVICELESS_API(hipIpcGetMemHandle, (hipIpcMemHandle_t *out, void *address), ipc_export(out, address))
 API(hipIpcOpenMemHandle, (void **out, hipIpcMemHandle_t handle, unsigned flags),
     IF(flags == hipIpcMemLazyEnablePeerAccess, ipc_open(out, &handle)))

@@ -177,6 +177,8 @@ struct ipc_handle {
 /* An interior pointer gives the handle of its whole allocation. */
 int ipc_export(void *handle, const void *address) {
   struct region *region = region_at(address);
+  if (region && region->kind == MAPPING && quirks.legacy_ipc_takes_pages)
+    violation("legacy IPC is used on a page");
   if (!region || region->kind != PLAIN) return INVALID_VALUE;
   struct ipc_handle named = {getpid(), store_fd(), region->offset, region->bytes};
   memset(handle, 0, 64);

@@ -1,12 +1,10 @@
-/* Virtual memory: reservations, pages and mappings. None of these calls waits for queued work. */
+/* Virtual memory: reservations, pages and mappings. On CUDA none of these calls waits for queued work. */
 #include "core.h"
 
 #include <fcntl.h>
 #include <stdio.h>
 #include <sys/mman.h>
 #include <unistd.h>
-
-struct quirks quirks;
 
 struct page {
   size_t bytes;
@@ -119,7 +117,15 @@ int page_release(struct page *page) {
   return SUCCESS;
 }
 
+static void finish_legacy_stream(int device) {
+  struct stream *legacy = primary_of(device)->legacy;
+  if (!legacy) return;
+  stream_order_after_legacy(legacy);
+  mark_reach((struct mark){legacy, legacy->queued}, true);
+}
+
 int page_map(void *start, size_t bytes, size_t offset, struct page *page) {
+  if (page && quirks.maps_wait_for_legacy_stream) finish_legacy_stream(page->device);
   check_held(page);
   if (offset || bytes != page->bytes) return NOT_SUPPORTED;
   if ((uintptr_t)start % GRANULE || !addresses_are_reserved(start, bytes) || region_overlaps(start, bytes))
@@ -147,6 +153,10 @@ static int count_mappings(char *start, size_t bytes) {
 int page_unmap(void *start, size_t bytes) {
   int count = count_mappings(start, bytes);
   if (count > 1 && quirks.one_mapping_a_call) violation("one unmap covers several mappings");
+  struct region first = *region_at(start);
+  if (quirks.maps_wait_for_legacy_stream) finish_legacy_stream(first.device);
+  for (int device = 0; device < MAX_DEVICES && quirks.unmap_waits_for_devices; device++)
+    if (device == first.device || first.access >> device & 1) context_finish(primary_of(device));
   for (char *at = start; count--;) {
     struct region *region = region_at(at);
     struct page *page = region->page;

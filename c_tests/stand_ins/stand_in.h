@@ -14,7 +14,7 @@ extern "C" {
 /* Each setting starts from the variable STAND_IN_<name>.
  *   DEVICES          how many, 0 to 8 (2)
  *   MEMORY_MIB       the size of each (4096)
- *   VERSION          as the vendor encodes it; a HIP version brings the faults reported for it
+ *   VERSION          as the vendor encodes it; it brings that release's faults (13.0, 6.3 or 7.14)
  *   LAG              a stream leaves this many operations undone until they are waited for (0)
  *   VIRTUAL_MEMORY   whether it is supported (1)
  *   RESERVE_MIB      the largest address reservation that succeeds (no limit)

@@ -203,7 +203,7 @@ int memory_fill(void *data, int byte, size_t bytes, void *stream) {
   return stream_submit(stream, kernel_on(fill_kernel, data, bytes, byte));
 }
 
-/* A copy needs no peer access: the memory need only be open to its own device. */
+/* Memory that is copied must at least be open to its own device. */
 static int check_copied(const char *start, size_t bytes, bool *is_pageable) {
   struct region *region = region_at(start);
   if (!region) {
@@ -216,7 +216,30 @@ static int check_copied(const char *start, size_t bytes, bool *is_pageable) {
   return SUCCESS;
 }
 
+static bool is_on_a_device(const struct region *region) {
+  return region && region->kind != PINNED && !page_is_on_host(region->page);
+}
+
+static bool has_pages_closed_to(int device, const char *start, size_t bytes) {
+  struct region *region;
+  for (const char *at = start; at < start + bytes && (region = region_at(at)); at = region->start + region->bytes)
+    if (region->kind == MAPPING && region->device != device && !(region->access >> device & 1)) return true;
+  return false;
+}
+
+/* Between devices, plain allocations need no peer access. Pages must be open to the device that
+ * copies, unless the copy names both devices. */
 int memory_copy(void *to, const void *from, size_t bytes, void *handle, bool wait) {
+  struct stream *stream;
+  TRY(stream_find(&stream, handle));
+  int device = stream->context->device;
+  if (is_on_a_device(region_at(to)) && is_on_a_device(region_at(from)) &&
+      (has_pages_closed_to(device, to, bytes) || has_pages_closed_to(device, from, bytes)))
+    return INVALID_VALUE;
+  return memory_copy_peer(to, from, bytes, handle, wait);
+}
+
+int memory_copy_peer(void *to, const void *from, size_t bytes, void *handle, bool wait) {
   struct stream *stream;
   TRY(stream_find(&stream, handle));
   TRY(check_copied(to, bytes, &wait));

@@ -39,7 +39,8 @@ TEST(a_gpu_describes_itself, ON_GPU) {
   CHECK(count >= 1 && others == 0);
   OK(vralloc_device_info_get(gpu(VRALLOC_CURRENT), &info));
   CHECK(info.device.kind == device.kind && info.device.index == 0 && info.name[0]);
-  CHECK(info.capability_major && info.multiprocessors && info.driver_version && info.has_virtual_memory);
+  CHECK(info.capability_major && info.multiprocessors && info.driver_version);
+  EQUAL(info.has_virtual_memory, target_has_pages());
   allocate(64 * MIB, NULL);
   OK(vralloc_device_memory_get(gpu(0), &free_bytes, &total));
   EQUAL(total, info.total_bytes);
@@ -121,12 +122,57 @@ TEST(peer_access_outlasts_sleep, PAGES | ON_STAND_IN) {
   verify(block, 1, NULL);
 }
 
-TEST(a_copy_between_gpus_needs_no_peer_access, SPLITTING | ON_STAND_IN) {
+TEST(a_copy_that_names_both_gpus_needs_no_peer_access, SPLITTING | ON_STAND_IN) {
+  stand_in.set("PEERS", 0);
   vralloc_block from = allocate(KIB, NULL), to = allocate_on(gpu(1), KIB, NULL);
   fill(from, 1, NULL);
-  copy(to.ptr, from.ptr, KIB);
+  EQUAL(try_copy(to.ptr, from.ptr, KIB), strategy != PAGES);
+  copy_peer(to, from);
   target_use(1);
   verify(to, 1, NULL);
+}
+
+TEST(a_plain_copy_works_between_gpus_that_both_have_blocks, SPLITTING | ON_STAND_IN) {
+  vralloc_block blocks[] = {allocate(KIB, NULL), allocate_on(gpu(1), KIB, NULL)};
+  for (int from = 0; from < 2; from++) {
+    target_use(from);
+    fill(blocks[from], from, NULL);
+    copy(blocks[!from].ptr, blocks[from].ptr, KIB);
+    target_use(!from);
+    verify(blocks[!from], from, NULL);
+    EXPECT_INTACT();
+  }
+}
+
+TEST(the_drivers_own_peer_access_is_enough_between_gpus_that_both_have_blocks, SPLITTING | ON_STAND_IN) {
+  vralloc_block old = allocate(8 * MIB, NULL), hole = allocate(64 * MIB, NULL);
+  allocate(8 * MIB, NULL);
+  OK(vralloc_free(hole.ptr));
+  target_use(1);
+  allocate_on(gpu(1), KIB, NULL);
+  /* It would fail if vralloc had enabled the access first. */
+  target_enable_peer(0);
+  vralloc_block blocks[] = {old, allocate(100 * MIB, NULL), allocate_in(pool_create(NULL, 0), KIB, NULL)};
+  for (size_t i = 0; i < COUNT(blocks); i++) fill(blocks[i], i, NULL);
+  for (size_t i = 0; i < COUNT(blocks); i++) verify(blocks[i], i, NULL);
+}
+
+TEST(pages_are_opened_to_a_gpu_only_once_it_is_seen_to_have_a_context, PAGES | ON_CUDA | ON_STAND_IN) {
+  char *old = allocate(8 * MIB, NULL).ptr;
+  target_use(1);
+  CHECK(!try_copy(old, old + KIB, KIB));
+  char *new = allocate(64 * MIB, NULL).ptr;
+  copy(old, new, KIB);
+}
+
+TEST(a_gpu_that_is_refused_anothers_pages_still_allocates, PAGES | ON_STAND_IN) {
+  vralloc_block block = allocate(8 * MIB, NULL);
+  stand_in.fail(BY_VENDOR("cuMemSetAccess", "hipMemSetAccess"), 1, 999);
+  allocate_on(gpu(1), KIB, NULL);
+  OK(vralloc_peer_enable(gpu(1), gpu(0)));
+  target_use(1);
+  fill(block, 1, NULL);
+  verify(block, 1, NULL);
 }
 
 TEST(a_block_used_by_another_gpu_waits_for_it, CACHING | ON_STAND_IN) {
@@ -167,7 +213,7 @@ static void *drain_gpu_0(void *unused) {
   return NULL;
 }
 
-TEST(a_gpu_that_is_stuck_holds_up_no_other, SPLITTING | ON_STAND_IN) {
+TEST(a_gpu_that_is_stuck_holds_up_no_other, SPLITTING | ON_STAND_IN | UNMAPS_UNDER_WORK) {
   int gate = stream_hold(stream_create());
   OK(vralloc_free(allocate(8 * MIB, VRALLOC_NO_STREAM).ptr));
   pthread_t stuck = thread_start(drain_gpu_0, NULL);

@@ -93,7 +93,7 @@ static void fail_each_call_in_turn(void (*scenario)(void *first, void *second)) 
                             {"cuMemAlloc", "hipMalloc"},
                             {"cuMemFree", "hipFree"},
                             {"cuEventRecord", "hipEventRecord"},
-                            {"cuEventQuery", "hipEventQuery"},
+                            {"cuEventQuery", "hipEventElapsedTime"},
                             {"cuStreamWaitEvent", "hipStreamWaitEvent"},
                             {"cuMemcpyAsync", "hipMemcpyAsync"}};
   void *first = stream_create(), *second = stream_create();
@@ -128,31 +128,6 @@ TEST(each_driver_call_of_overflow_may_fail_in_turn, PAGES | ON_STAND_IN | ON_CUD
   fail_each_call_in_turn(overflow_through_a_failure);
 }
 
-TEST(a_trim_returns_memory_on_each_rocm_release, ON_STAND_IN | ON_HIP | UNSTARTED) {
-  const struct {
-    int version;
-    bool leaks_pages;
-  } releases[] = {
-      {60032830, false}, {60443482, true}, {60443484, false}, {70051831, false}, {70226015, true}};
-  for (size_t i = 0; i < COUNT(releases); i++) {
-    pid_t child = child_start();
-    if (child) {
-      child_join(child);
-      continue;
-    }
-    vralloc_pool pool = 0;
-    stand_in.set("VERSION", releases[i].version);
-    target_start();
-    EQUAL(vralloc_pool_create(device, "strategy:pages", 0, &pool),
-          releases[i].leaks_pages ? VRALLOC_UNSUPPORTED : 0);
-    OK(vralloc_free(allocate(100 * MIB, NULL).ptr));
-    OK(vralloc_free(allocate_in(pool, 100 * MIB, NULL).ptr));
-    OK(vralloc_trim(device, 0));
-    EQUAL(stand_in.usage(0).device_bytes, 0);
-    exit(EXIT_SUCCESS);
-  }
-}
-
 /* On CUDA only the driver API is used, which has no last error. */
 TEST(a_retry_leaves_no_last_error_and_hides_none, ON_STAND_IN | ON_HIP) {
   int (*take_last_error)(void) = target_symbol("hipGetLastError");
@@ -171,4 +146,12 @@ TEST(a_retry_leaves_no_last_error_and_hides_none, ON_STAND_IN | ON_HIP) {
   stand_in.fail("hipMalloc", 1, DRIVER_OUT_OF_MEMORY);
   allocate(32 * MIB, NULL);
   CHECK(take_last_error());
+
+  /* Asking about the null stream fails while a blocking stream captures. */
+  void *blocking = stream_create_blocking();
+  capture_begin(blocking);
+  CHECK(set_device(99));
+  allocate(32 * MIB, NULL);
+  CHECK(take_last_error());
+  graph_destroy(capture_end(blocking));
 }

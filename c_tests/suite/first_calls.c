@@ -133,5 +133,5 @@ TEST(rocm_5_is_refused_by_name, ON_STAND_IN | ON_HIP | UNSTARTED) {
   vralloc_block block;
   stand_in.set("VERSION", 50721153);
   setenv("CUDA_VISIBLE_DEVICES", "", true);
-  REFUSED_SAYING(VRALLOC_NO_DEVICE, "version 5.7; ROCm 6.0", vralloc_allocate(any_gpu, 1, NULL, &block));
+  REFUSED_SAYING(VRALLOC_NO_DEVICE, "ROCm 5.7; ROCm 6.0", vralloc_allocate(any_gpu, 1, NULL, &block));
 }

@@ -348,6 +348,43 @@ TEST(a_share_can_be_opened_on_a_peer_gpu, SPLITTING | ON_STAND_IN | UNSTARTED) {
   run_as_siblings(export_one, import_on_gpu_1);
 }
 
+static void export_two(void) {
+  for (int i = 0; i < 2; i++) {
+    vralloc_block block = allocate(30 * MIB, NULL);
+    fill(block, i, NULL);
+    send_share(block);
+  }
+  meet();
+}
+
+/* One block is opened before the peer gets access, and one after. */
+static void import_around(void (*give_access)(void)) {
+  vralloc_block blocks[2] = {open_share(receive_share())};
+  give_access();
+  blocks[1] = open_share(receive_share());
+  target_use(1);
+  void *stream = stream_create();
+  int gate = stream_hold(stream);
+  for (int i = 0; i < 2; i++) verify(blocks[i], i, stream);
+  target_use(0);
+  pthread_t opener = gate_open_soon(gate);
+  /* The stand-in aborts if this takes the memory from under the peer's work. */
+  for (int i = 0; i < 2; i++) OK(vralloc_share_close(blocks[i].ptr));
+  thread_join(opener);
+  meet();
+}
+
+static const vralloc_device peer = {VRALLOC_GPU, 1};
+static void enable_peer(void) { OK(vralloc_peer_enable(peer, device)); }
+static void allocate_on_peer(void) { allocate_on(peer, KIB, NULL); }
+static void import_for_an_enabled_peer(void) { import_around(enable_peer); }
+static void import_for_a_peer_in_use(void) { import_around(allocate_on_peer); }
+
+TEST(an_opened_share_is_open_to_peers_and_its_close_waits_for_them, SPLITTING | ON_STAND_IN | UNSTARTED) {
+  run_as_siblings(export_two, import_for_an_enabled_peer);
+  if (strategy == PAGES) run_as_siblings(export_two, import_for_a_peer_in_use);
+}
+
 TEST(a_process_can_open_its_own_share_and_no_damaged_one, PAGES | ON_GPU) {
   vralloc_share share = SIZED(vralloc_share);
   vralloc_block block = allocate(MIB, NULL), out;
@@ -372,4 +409,9 @@ TEST(host_and_pinned_memory_cannot_be_shared, DEFAULT_STRATEGY) {
   vralloc_device owner = {device.kind == VRALLOC_HOST ? VRALLOC_HOST : VRALLOC_PINNED, 0};
   void *ptr = allocate_on(owner, KIB, NULL).ptr;
   REFUSED_SAYING(VRALLOC_UNSUPPORTED, "only a GPU", vralloc_share_export(ptr, &SIZED(vralloc_share)));
+}
+
+TEST(legacy_ipc_takes_every_strategy_but_pages, EACH_STRATEGY | ON_CUDA) {
+  int (*get_handle)(char[64], void *) = target_symbol("cuIpcGetMemHandle");
+  EQUAL(get_handle((char[64]){0}, allocate(4 * MIB, NULL).ptr) == 0, strategy != PAGES);
 }

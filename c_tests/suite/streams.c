@@ -78,7 +78,7 @@ TEST(a_block_freed_on_a_held_stream_is_safe_from_other_streams, CACHING | ON_GPU
   }
 }
 
-TEST(pages_move_to_another_stream_behind_a_device_side_wait, PAGES | ON_GPU) {
+TEST(pages_move_to_another_stream_behind_a_device_side_wait, PAGES | ON_CUDA) {
   void *held = stream_create(), *other = stream_create();
   vralloc_block blocks[8];
   OK(vralloc_limit_set(device, 8 * LARGE));
@@ -138,7 +138,7 @@ TEST(a_block_used_on_a_second_stream_waits_for_it, CACHING | ON_GPU) {
   }
 }
 
-TEST(memory_does_not_pile_up_while_the_host_runs_ahead, SPLITTING | ON_GPU) {
+TEST(memory_does_not_pile_up_while_the_host_runs_ahead, SPLITTING | ON_CUDA) {
   void *own = stream_create_attached(0), *held = stream_create_attached(0);
   int gate = stream_hold(held);
   for (int i = 0; i < 100; i++) {
@@ -210,7 +210,8 @@ TEST(a_trim_returns_though_a_stream_waits_for_the_trimming_thread, PAGES | ON_GP
   gate_open(gate);
 }
 
-TEST(a_trim_returns_though_a_busy_plain_stream_waits_for_the_trimming_thread, PAGES | ON_GPU) {
+TEST(a_trim_returns_though_a_busy_plain_stream_waits_for_the_trimming_thread,
+     PAGES | ON_GPU | UNMAPS_UNDER_WORK) {
   void *held = stream_create();
   vralloc_block block = allocate(4 * MIB, held);
   /* After so many, only some frees record an event. */
@@ -258,7 +259,7 @@ TEST(a_new_stream_with_a_dead_streams_handle_inherits_nothing, CACHING | ON_GPU)
   }
 }
 
-TEST(a_fence_on_a_new_stream_does_not_speak_for_the_dead_one_before_it, CACHING | ON_GPU) {
+TEST(a_fence_on_a_new_stream_does_not_speak_for_the_dead_one_before_it, CACHING | ON_GPU | UNMAPS_UNDER_WORK) {
   void *other = stream_create(), *dead = stream_create();
   vralloc_block busy = allocate(4 * MIB, dead), survivor = allocate(KIB, dead);
   int gate = stream_hold(dead);
@@ -292,6 +293,29 @@ TEST(a_block_can_outlive_its_stream, EACH_STRATEGY) {
   OK(vralloc_free(second.ptr));
   EXPECT_INTACT();
   EQUAL(reserved_after_trim(), 0);
+}
+
+TEST(a_green_contexts_stream_works_on_cuda_12, EACH_STRATEGY | ON_CUDA | ON_STAND_IN) {
+  int (*create_context)(void **, void *, int, unsigned) = target_symbol("cuGreenCtxCreate");
+  int (*create_stream)(void **, void *, unsigned, int) = target_symbol("cuGreenCtxStreamCreate");
+  void *context, *green, *other = stream_create();
+  stand_in.set("VERSION", 12080);
+  EQUAL(create_context(&context, NULL, 0, 1) || create_stream(&green, context, 1, 0), 0);
+  vralloc_block own = allocate(LARGE, green), borrowed = allocate(LARGE, other);
+  int gate = stream_hold(green);
+  use(own, 1, green);
+  use(borrowed, 2, green);
+  OK(vralloc_block_use(borrowed.ptr, green));
+  pthread_t opener = gate_open_soon(gate);
+  OK(vralloc_free(own.ptr));
+  OK(vralloc_free(borrowed.ptr));
+  vralloc_block next = allocate(LARGE, other);
+  fill(next, 3, other);
+  thread_join(opener);
+  stream_finish(green);
+  verify(next, 3, other);
+  OK(vralloc_stream_attach(device, green, 0));
+  OK(vralloc_stream_detach(device, green));
 }
 
 TEST(attachments_are_counted, ON_GPU) {
