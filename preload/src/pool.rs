@@ -48,8 +48,8 @@ pub struct Pool {
     pub place: Place,
     /// Its blocks are parts of the driver's allocations, not whole ones.
     pub is_carved: bool,
-    /// Its memory is not the context's, and does not die with it.
-    pub outlives_context: bool,
+    /// Pages are not the context's, and do not die with it.
+    pub has_pages: bool,
     pub frees_async: bool,
     id: u64,
     device: Device,
@@ -117,7 +117,7 @@ impl Pool {
             context,
             place,
             is_carved,
-            outlives_context: strategy == "pages",
+            has_pages: strategy == "pages",
             frees_async,
             id: allocator.create_pool(device, &settings)?,
             device,

@@ -3,6 +3,7 @@
 #![deny(unsafe_code)]
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use parking_lot::{Mutex, MutexGuard};
 
@@ -10,9 +11,12 @@ use crate::blocks::{self, Blocks, State};
 use crate::pool::{Place, Pool};
 use crate::process;
 use crate::summary::Usage;
-use crate::vendor::{Context, Vendor};
+use crate::vendor::{Context, SUCCESS, Vendor};
 
 pub type Block = blocks::Block<Arc<Pool>>;
+
+/// Every copy reads it, so it is outside the lock.
+static HAS_PAGES_ON_SEVERAL_GPUS: AtomicBool = AtomicBool::new(false);
 
 pub struct Registry {
     pools: Vec<Arc<Pool>>,
@@ -33,6 +37,10 @@ impl Registry {
         let key = (vendor.kind(), context, place);
         let mut pools = self.pools.iter();
         (pools.find(|pool| (pool.vendor.kind(), pool.context, pool.place) == key)).cloned()
+    }
+
+    fn has_pages_beyond(&self, device: i32) -> bool {
+        self.pools.iter().any(|pool| pool.has_pages && pool.context.device != device)
     }
 
     pub fn add(&mut self, block: Block) {
@@ -96,8 +104,26 @@ fn create(vendor: &'static dyn Vendor, context: Context, place: Place) -> Option
         pool.release();
         return Some(other);
     }
+    if pool.has_pages && registry.has_pages_beyond(context.device) {
+        HAS_PAGES_ON_SEVERAL_GPUS.store(true, Relaxed);
+    }
     registry.pools.push(pool.clone());
     Some(pool)
+}
+
+pub fn has_pages_on_several_gpus() -> bool {
+    HAS_PAGES_ON_SEVERAL_GPUS.load(Relaxed)
+}
+
+/// A new context may copy from another GPU's pages before it allocates anything. The allocator opens
+/// them to a GPU that has a pool, so that is made now.
+pub fn open_pages_to(vendor: &'static dyn Vendor, context: Context) {
+    if lock().has_pages_beyond(context.device) {
+        vendor.within(context, &mut || {
+            current(vendor, Place::Device);
+            SUCCESS
+        });
+    }
 }
 
 /// Empties every cache, and says whether there was anything in one.
@@ -131,7 +157,7 @@ pub fn forget(choose: impl Fn(&Pool) -> bool) {
         blocks.iter().for_each(|block| registry.stop_counting(block));
         drop(registry);
         // The address of a block that has died may be another context's by now.
-        if pool.outlives_context || !pool.vendor.is_destroyed(pool.context) {
+        if pool.has_pages || !pool.vendor.is_destroyed(pool.context) {
             for block in blocks {
                 (pool.allocator.free_idle)(block.address);
             }

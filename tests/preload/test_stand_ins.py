@@ -7,6 +7,14 @@ from harness import BINARIES, PRELOAD, plain, preloaded, unchanged
 CUDA = ["cuda linked", "cuda dlsym", "cuda runtime"]
 HIP = ["hip6 linked", "hip7 linked", "hip7 dlsym"]
 only_cuda = pytest.mark.parametrize("program", CUDA, indirect=True)
+# ROCm 6 is refused pages.
+WITH_PAGES = [name for name in CUDA + HIP if not name.startswith("hip6")]
+
+
+def with_pages_and(other: str) -> pytest.MarkDecorator:
+    cases = [(name, "pages") for name in WITH_PAGES] + [(name, other) for name in CUDA + HIP]
+    return pytest.mark.parametrize(("program", "strategy"), cases, indirect=["program"])
+
 
 AS_BEFORE = [
     "free_waits",
@@ -93,7 +101,7 @@ def test_the_cache_cap_holds(program, cap):
     assert unchanged(*program, "churn", options=f"cache:{cap}").count("from_cache") == (0 if cap == "0" else 99)
 
 
-@pytest.mark.parametrize("strategy", ["bins", "pages"])
+@with_pages_and("bins")
 def test_an_async_free_neither_waits_nor_reuses_early(program, strategy):
     preloaded(*program, "free_returns", options="free:async", VRALLOC_CONF=f"strategy:{strategy}")
 
@@ -110,17 +118,29 @@ def test_async_frees_change_nothing_else(program, scenario):
 @pytest.mark.parametrize(
     "scenario", ["churn", "free_waits", "free_waits_during_a_capture", "captures", "whole_card", "reset", "threads"]
 )
+@pytest.mark.parametrize("program", WITH_PAGES, indirect=True)
 def test_pages_change_nothing_else(program, scenario):
     unchanged(*program, scenario, VRALLOC_CONF="strategy:pages")
 
 
-@pytest.mark.parametrize(("options", "strategy"), [("free:async", "bins"), ("", "pages")])
-def test_the_opt_ins_keep_peers_safe(program, options, strategy):
+@with_pages_and("bins")
+def test_the_opt_ins_keep_peers_safe(program, strategy):
+    options = "free:async" if strategy == "bins" else ""
     outcome = preloaded(*program, "free_waits_for_peers", options=options, VRALLOC_CONF=f"strategy:{strategy}")
     assert outcome.warnings == []
 
 
-@pytest.mark.parametrize("strategy", ["pages", "segments"])
+@pytest.mark.parametrize(
+    ("way", "scenario", "are_peers"),
+    [(way, "both_ways", 1) for way in WITH_PAGES]
+    + [(way, *case) for way in CUDA for case in [("both_ways", 0), ("before_allocating", 1)]],
+)
+def test_pages_are_copied_between_gpus_like_plain_memory(build, way, scenario, are_peers):
+    driver, entrance = way.split()
+    unchanged(build("two_gpus.c", driver), entrance, scenario, VRALLOC_CONF="strategy:pages", STAND_IN_PEERS=are_peers)
+
+
+@with_pages_and("segments")
 def test_carved_blocks_are_refused_to_ipc(program, strategy):
     (warning,) = preloaded(*program, "export_is_refused", VRALLOC_CONF=f"strategy:{strategy}").warnings
     assert "IpcGetMemHandle needs the default strategy" in warning
@@ -131,6 +151,7 @@ def test_carved_blocks_are_refused_to_ipc(program, strategy):
     [
         ("cuda", {"STAND_IN_VERSION": 11080}, "CUDA 11.8"),
         ("hip6", {"STAND_IN_VERSION": 50700000}, "5.7"),
+        ("hip6", {"VRALLOC_CONF": "strategy:pages"}, "ROCm 7.14"),
         ("cuda", {"VRALLOC_CONF": "stratgy:bins"}, "stratgy"),
         ("cuda", {"VRALLOC_PRELOAD": "cache:lots"}, "cache:lots"),
     ],

@@ -31,6 +31,10 @@ imports! { LIBRARY;
     fn cuStreamSynchronize(stream: usize);
     fn cuStreamIsCapturing(stream: usize, status: &mut u32);
     fn cuThreadExchangeStreamCaptureMode(mode: &mut u32);
+    fn cuDeviceCanAccessPeer(can: &mut i32, device: i32, peer: i32);
+    fn cuMemcpyPeerAsync(
+        to: usize, to_context: usize, from: usize, from_context: usize, bytes: usize, stream: usize
+    );
     fn cuMemGetInfo_v2(free: &mut usize, total: &mut usize);
     fn cuMemAlloc_v2(address: &mut usize, bytes: usize);
     fn cuMemFree_v2(address: usize);
@@ -72,6 +76,21 @@ pub fn primary(device: i32) -> Option<usize> {
         && cuDevicePrimaryCtxRetain(&mut handle, device) == SUCCESS
         && cuDevicePrimaryCtxRelease_v2(device) == SUCCESS;
     exists.then_some(handle)
+}
+
+pub fn are_peers(device: i32, other: i32) -> bool {
+    let mut can = 0;
+    cuDeviceCanAccessPeer(&mut can, device, other) == SUCCESS && can != 0
+}
+
+/// Each end is an address and its context.
+pub fn copy_peer(
+    to: (usize, Context),
+    from: (usize, Context),
+    bytes: usize,
+    stream: usize,
+) -> Status {
+    cuMemcpyPeerAsync(to.0, to.1.handle, from.0, from.1.handle, bytes, stream)
 }
 
 impl Vendor for Cuda {

@@ -55,7 +55,8 @@ unsafe fn substitute(
         return status;
     }
     let is_answer = |hook: &&Hook| {
-        let per_thread = hook.symbol.name.to_bytes().ends_with(b"_ptsz");
+        let form = hook.symbol.name.to_bytes();
+        let per_thread = form.ends_with(b"_ptsz") || form.ends_with(b"_ptds");
         let flags = if per_thread { PER_THREAD_STREAM } else { LEGACY_STREAM };
         let mut address = 0;
         hook.since <= version

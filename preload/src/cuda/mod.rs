@@ -1,5 +1,6 @@
 //! CUDA, caught at the driver: most programs and libraries carry a runtime of their own inside.
 
+mod copies;
 mod driver;
 mod lookup;
 mod memory;
@@ -9,6 +10,6 @@ mod state;
 use crate::hook::Hook;
 
 pub fn hooks() -> impl Iterator<Item = &'static Hook> {
-    let tables = [memory::HOOKS, state::HOOKS, others::HOOKS, lookup::HOOKS];
+    let tables = [memory::HOOKS, state::HOOKS, copies::HOOKS, others::HOOKS, lookup::HOOKS];
     tables.into_iter().flatten()
 }

@@ -30,6 +30,7 @@ fn begin_context(mut out: Out, mut forward: impl FnMut(Out) -> Status) -> Status
         && let Some(context) = out.and_then(|handle| driver::describe(*handle))
     {
         wait::note_user(&Cuda, context, None);
+        pools::open_pages_to(&Cuda, context);
     }
     status
 }

@@ -16,6 +16,14 @@
 
 typedef struct { char bytes[64]; } ipc_handle;
 
+#ifdef HIP
+#define COPY_PARAMETERS (void *, const void *, size_t, int, void *)
+#define gpu_copy(to, from, bytes, stream) gpu.copy(to, from, bytes, 4 /* either direction */, stream)
+#else
+#define COPY_PARAMETERS (void *, const void *, size_t, void *)
+#define gpu_copy gpu.copy
+#endif
+
 /* The member, CUDA's name with the suffix and version of its form, HIP's name, the parameters. */
 #define CALLS(X) \
   X(allocate, cuMemAlloc, _v2, 3020, hipMalloc, (char **, size_t)) \
@@ -29,6 +37,7 @@ typedef struct { char bytes[64]; } ipc_handle;
   X(export, cuIpcGetMemHandle, , 4010, hipIpcGetMemHandle, (ipc_handle *, void *)) \
   X(import, cuIpcOpenMemHandle, _v2, 11000, hipIpcOpenMemHandle, (char **, ipc_handle, unsigned)) \
   X(fill, cuMemsetD8Async, , 3020, hipMemsetAsync, (void *, int, size_t, void *)) \
+  X(copy, cuMemcpyAsync, , 4000, hipMemcpyAsync, COPY_PARAMETERS) \
   X(synchronize, cuCtxSynchronize, , 2000, hipDeviceSynchronize, (void)) \
   X(create_stream, cuStreamCreate, , 2000, hipStreamCreateWithFlags, (void **, unsigned)) \
   X(begin_capture, cuStreamBeginCapture, _v2, 10010, hipStreamBeginCapture, (void *, int)) \
