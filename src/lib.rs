@@ -36,6 +36,6 @@ mod neighbours;
 
 pub mod allocator;
 
-mod sharing;
+pub mod sharing;
 
 pub mod ffi;

@@ -5,6 +5,7 @@ pub mod hip;
 pub mod host;
 pub(crate) mod host_memory;
 pub mod loader;
+pub mod queue;
 pub(crate) mod sanitizer;
 pub mod sim;
 pub(crate) mod system;
