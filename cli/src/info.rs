@@ -29,7 +29,8 @@ pub fn run() -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn devices(driver: &dyn Driver) -> Result<Vec<String>> {
+/// The driver, a table of its devices, and which can access which.
+pub(crate) fn devices(driver: &dyn Driver) -> Result<Vec<String>> {
     let devices = 0..driver.device_count();
     let mut lines = vec![
         format!("Driver: {}", version(driver.kind(), driver.properties(0)?.driver_version)),
@@ -63,7 +64,15 @@ fn devices(driver: &dyn Driver) -> Result<Vec<String>> {
 
 fn version(kind: Kind, encoded: u32) -> String {
     match kind {
-        Kind::Hip => format!("HIP {}.{}", encoded / 10_000_000, encoded / 100_000 % 100),
+        // Faults come and go between the builds of one ROCm release.
+        Kind::Hip => {
+            format!(
+                "HIP {}.{}.{}",
+                encoded / 10_000_000,
+                encoded / 100_000 % 100,
+                encoded % 100_000
+            )
+        }
         _ => format!("CUDA {}.{}", encoded / 1000, encoded % 1000 / 10),
     }
 }

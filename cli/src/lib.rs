@@ -1,6 +1,7 @@
 //! The parts of the `vralloc` command. This is a library only so that they can be fuzzed, and
 //! nothing in it is stable.
 
+pub mod check;
 mod file;
 pub mod info;
 pub mod input;

@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use vralloc_cli::{info, replay, report, run};
+use vralloc_cli::{check, info, replay, report, run};
 
 /// Tools for vralloc, a GPU memory allocator.
 #[derive(Parser)]
@@ -23,6 +23,8 @@ enum Command {
     Report(report::Args),
     /// Show the driver, the devices and the options in force
     Info,
+    /// Test vralloc on this machine's GPUs, in under a minute
+    Check(check::Args),
 }
 
 fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
@@ -31,6 +33,7 @@ fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
         Command::Replay(args) => replay::run(args),
         Command::Report(args) => report::run(args),
         Command::Info => info::run(),
+        Command::Check(args) => check::run(args),
     }
 }
 
