@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# The command on a terminal, its report in a real browser, and the fuzz targets. `cargo test` covers the rest.
+# The command on a terminal and on the HIP stand-ins, its report in a real browser, and the fuzz targets.
+# `cargo test` covers the rest.
 source .ci/lib.sh
 
 cargo clippy --locked -p vralloc-fuzz --features libfuzzer -- -D warnings
@@ -7,6 +8,9 @@ cargo clippy --locked -p vralloc-fuzz --features libfuzzer -- -D warnings
 apt_install chromium bsdutils
 command -v npm >/dev/null || apt_install nodejs npm
 cargo build --locked --workspace
+
+headers=$(hip_headers)
+VRALLOC_HIP_INCLUDE=$headers cargo test --locked --workspace --test suite -- --ignored check::on_rocm
 
 # Progress shows only on a terminal, which `script` provides.
 replay="target/debug/vralloc replay --device sim bench/traces/llama_generate.csv.xz"

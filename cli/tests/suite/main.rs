@@ -3,6 +3,7 @@
 // Helpers of tests may unwrap too.
 #![allow(clippy::unwrap_used)]
 
+mod check;
 mod csv;
 mod info;
 mod pickle;
