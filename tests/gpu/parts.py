@@ -1,10 +1,12 @@
 """What runs on the GPU, and how it is built there."""
 
 import os
+import re
 import shutil
 import sys
 import sysconfig
 import zipfile
+from collections import Counter
 from pathlib import Path
 
 from runner import Job, Part, Tally, count_junit, count_totals
@@ -65,6 +67,18 @@ def pytest(work: Path, name: str, build: Job | None, *arguments: object, workers
 
 def count_soak(output: str) -> Tally:
     return Tally(passed=output.count("every block was intact"))
+
+
+def count_check(output: str) -> Tally:
+    results = re.findall(r"(?m)^(ok|skipped|FAILED|not run) +gpu:\S+ +\w+ +\w+ +(.*)", output)
+    words = [word for word, _ in results]
+    skips = Counter(detail for word, detail in results if word == "skipped")
+    return Tally(words.count("ok"), words.count("FAILED") + words.count("not run"), skips)
+
+
+def check_part() -> Part:
+    """It holds a stream back for a limited time, so it must not wait for its turn on the GPU."""
+    return Part("check", 70, [Job("check", [STAGE / "bin/vralloc", "check"], count_check)], is_alone=True)
 
 
 def c_parts(work: Path) -> list[Part]:
@@ -137,6 +151,7 @@ def python_parts(work: Path) -> list[Part]:
 def all_parts(work: Path, architecture: str) -> list[Part]:
     """`architecture` is the GPU's compute capability, as in "90"."""
     return [
+        check_part(),
         *c_parts(work),
         *preload_parts(work, architecture),
         cpp_part(work, architecture),
