@@ -36,7 +36,7 @@ suite "$out/sanitized/cuda" "$out/sanitized/suite" cuda
 
 # ROCm 6.3 has every function that we look up, but for one that came with 7.1.
 rocm=$(conda_env rocm hip-runtime-amd=6.3.3)
-called=$(grep -oP '(?<=fn )hip\w+' src/driver/hip/api.rs | sort)
+called=$(grep -oP '(?<=fn )hip\w+' --no-filename src/driver/{hip,queue}/api.rs | sort -u)
 exported=$(nm --dynamic --defined-only "$rocm/lib/libamdhip64.so.6" | grep -oP ' \Khip\w+' | sort -u)
 missing=$(comm -23 <(echo "$called") <(echo "$exported"))
 [[ $missing == hipStreamGetId ]] || die "libamdhip64 6.3.3 lacks: $missing"

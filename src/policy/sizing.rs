@@ -1,9 +1,10 @@
 //! How much to ask the driver for, under each strategy.
 
 use super::tuning::{
-    BLOCKS_IN_A_PAGE, FULL_SPEED_BLOCK, FULL_SPEED_PAGE, LARGEST_PAGE, PAGES_IN_A_BLOCK,
-    PAGES_IN_A_HEAP, PAGES_IN_A_HURRIED_HEAP, PAGES_IN_A_POOL, PAGES_IN_THE_ROOM, PINNED_GRAIN,
-    POOL_PER_ROUNDING, ROUND_BLOCK, SHARED_SEGMENT, SMALLEST_SHARED_PAGE,
+    BLOCKS_IN_A_PAGE, FULL_SPEED_BLOCK, FULL_SPEED_PAGE, LARGEST_PAGE,
+    LARGEST_SHARED_PINNED_SEGMENT, PAGES_IN_A_BLOCK, PAGES_IN_A_HEAP, PAGES_IN_A_HURRIED_HEAP,
+    PAGES_IN_A_POOL, PAGES_IN_THE_ROOM, PINNED_GRAIN, POOL_PER_PINNED_SEGMENT, POOL_PER_ROUNDING,
+    ROUND_BLOCK, SHARED_SEGMENT, SMALLEST_SHARED_PAGE,
 };
 use crate::options::Options;
 use crate::units::{GRANULE, MAX_REQUEST, MIN_ALIGNMENT, SizeClass};
@@ -80,12 +81,21 @@ pub fn is_round(len: u64) -> bool {
 }
 
 /// The size of a plain allocation that `segments` will split, for a block of `len`.
-pub fn segment_size(len: u64, is_pinned: bool, is_tight: bool) -> u64 {
+pub fn segment_size(len: u64, is_tight: bool) -> u64 {
     match SizeClass::of(len) {
         SizeClass::Small => GRANULE,
-        SizeClass::Large if is_pinned => len.next_multiple_of(PINNED_GRAIN),
         SizeClass::Large if len < SHARED_SEGMENT / 2 && !is_tight => SHARED_SEGMENT,
         SizeClass::Large => len.next_multiple_of(GRANULE),
+    }
+}
+
+/// The same for pinned memory, in a pool that has `held` bytes.
+pub fn pinned_segment_size(len: u64, held: u64, is_tight: bool) -> u64 {
+    let shared = (held / POOL_PER_PINNED_SEGMENT).min(LARGEST_SHARED_PINNED_SEGMENT);
+    let blocks = if is_tight { 1 } else { (shared / len).max(1) };
+    match SizeClass::of(len) {
+        SizeClass::Small => GRANULE,
+        SizeClass::Large => (blocks * len).next_multiple_of(PINNED_GRAIN),
     }
 }
 
@@ -182,6 +192,13 @@ mod tests {
         assert_eq!(PageRequest { heaps: 500, ..USUAL }.page_size(), SMALLEST_SHARED_PAGE);
         assert_eq!(PageRequest { block_len: 3 * MIB, ..hurried }.page_size(), 6 * MIB);
         assert_eq!(PageRequest { room: GIB, ..hurried }.page_size(), GRANULE);
+    }
+
+    #[test]
+    fn a_pinned_segment_is_shared_only_by_blocks_that_are_small_beside_their_pool() {
+        let blocks = |held, is_tight| pinned_segment_size(33 * MIB, held, is_tight) / (33 * MIB);
+        assert_eq!([0, 500 * MIB, GIB, 100 * GIB].map(|held| blocks(held, false)), [1, 1, 3, 31]);
+        assert_eq!(blocks(100 * GIB, true), 1);
     }
 
     #[test]

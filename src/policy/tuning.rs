@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::units::{KIB, MIB};
+use crate::units::{GIB, KIB, MIB};
 
 // Pages.
 
@@ -40,6 +40,11 @@ pub const SHARED_SEGMENT: u64 = 20 * MIB;
 pub const PROTECTED_SEGMENT: u64 = 64 * MIB;
 /// Pinning is slow and pinned memory cannot be swapped, so it is hardly rounded.
 pub const PINNED_GRAIN: u64 = 16 * KIB;
+/// A pinned segment has room for several blocks, up to this part of what the pool holds. Segments
+/// that fit one block each are of no use once sizes rise, and then hold half as much again.
+pub const POOL_PER_PINNED_SEGMENT: u64 = 8;
+/// Pinning this much takes a third of a second, which no one allocation should exceed for others.
+pub const LARGEST_SHARED_PINNED_SEGMENT: u64 = GIB;
 /// Plain allocations cannot be joined, so changing sizes leave useless ones behind. They are freed
 /// once a pool holds this many times its peak. Freeing waits for the device, so it must be rare.
 pub const CACHE_PER_PEAK: u64 = 2;

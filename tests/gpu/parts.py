@@ -139,13 +139,18 @@ def python_parts(work: Path) -> list[Part]:
     # The test of compiling would build a second shim, and needs no GPU.
     chosen = ["-m", "not stand_in", "-k", "not compile_once"]
     jobs: list[Job] = []
-    alone: list[Job] = []
+    alone: dict[str, list[Job]] = {"test_full_card": [], "test_serving_memory": []}
     for file in sorted((ROOT / "tests/python").rglob("test_*.py")):
         name = f"python/{file.parent.name}/{file.stem}"
         build = shim if file.parent.name in ("pytorch", "alone") or file.stem == "test_together" else None
         job = pytest(work, name, build, file, *chosen, workers=WORKERS.get(file.stem, 0))
-        (alone if file.parent.name == "alone" or file.stem == "test_serving_memory" else jobs).append(job)
-    return [Part("full", 120, alone, is_alone=True), Part("python", 240, jobs)]
+        alone.get(file.stem, jobs).append(job)
+    full, serving = alone.values()
+    return [
+        Part("full", 120, full, is_alone=True),
+        Part("serving", 60, serving, is_alone=True),
+        Part("python", 240, jobs),
+    ]
 
 
 def all_parts(work: Path, architecture: str) -> list[Part]:

@@ -1,7 +1,7 @@
 """Keeps copies and launches between GPUs working under CuPy, Numba and RMM.
 
-They copy with plain calls, and enable peer access through the driver if at all. Neither covers mapped pages. So
-the GPUs in use are opened to each other, and where GPUs cannot be peers, pages are not used.
+They copy with plain calls, which reach pages only from a peer to which those are open. The library opens them to
+each GPU that it knows to be in use. Where GPUs cannot be peers, pages are not used.
 """
 
 import contextlib
@@ -10,36 +10,25 @@ import threading
 import warnings
 
 from vralloc._control import configure, options
-from vralloc._devices import enable_peer_access, peer_matrix
+from vralloc._devices import peer_matrix
 from vralloc._errors import Error
-from vralloc._stats import memory_reserved, memory_stats
-
-# What the driver and the runtime answer a program that enables peer access after this module has.
-ALREADY_ENABLED = 704
+from vralloc._pools import Pool
+from vralloc._stats import memory_stats
 
 _lock = threading.RLock()
 _joined: set[int] = set()
-_pairs: set[frozenset[int]] = set()
 _can_reach = functools.cache(peer_matrix)
 
 
 def join(device: int) -> None:
-    """Call this before a GPU's memory is first asked for. Later calls do nothing."""
-    if device not in _joined:
-        join_again(device)
-
-
-def join_again(device: int) -> None:
-    """Like `join`, but also looks for GPUs that other frameworks have begun to use since."""
+    """Call this before a GPU first allocates, or first uses another's memory. Later calls do nothing."""
+    if device in _joined:
+        return
     with _lock:
-        if not _joined and not all(map(all, _can_reach())):
+        if not all(map(all, _can_reach())):
             _prefer_segments()
-        for other in range(len(_can_reach())):
-            pair = frozenset((device, other))
-            # Peer access makes a context on both GPUs, which an unused one must be spared.
-            if other != device and pair not in _pairs and (other in _joined or memory_reserved(other)):
-                _pairs.add(pair)
-                _open(device, other)
+            _warn_of_closed_pages(device)
+        Pool(device).close()  # A new pool marks its GPU as in use.
         _joined.add(device)
 
 
@@ -51,15 +40,12 @@ def _prefer_segments() -> None:
             configure(strategy="segments")
 
 
-def _open(first: int, second: int) -> None:
-    try:
-        enable_peer_access(first, second)
-        enable_peer_access(second, first)
-    except Error as error:
-        # The program may never copy between these two, so its allocation goes ahead.
-        if memory_stats(second).get("page_maps"):
+def _warn_of_closed_pages(device: int) -> None:
+    """The program may never copy between the two, so it goes on."""
+    for other, is_peer in enumerate(_can_reach()[device]):
+        if not is_peer and memory_stats(other).get("page_maps"):
             warnings.warn(
-                f"vralloc: copies between GPUs {first} and {second} may fail ({error}). "
+                f"vralloc: copies between GPUs {device} and {other} may fail, since they cannot be peers. "
                 "Set VRALLOC_CONF=strategy:segments to allow them.",
                 RuntimeWarning,
                 stacklevel=1,

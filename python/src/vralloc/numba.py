@@ -1,7 +1,6 @@
 """Numba's device memory from vralloc. NUMBA_CUDA_MEMORY_MANAGER=vralloc.numba does as `install`."""
 
 import ctypes
-import functools
 import weakref
 from typing import Any
 
@@ -48,28 +47,10 @@ def _device_of(context: Any) -> _abi.Device:
     return _abi.Device(_abi.CUDA, int(context.device.id))
 
 
-@functools.cache
-def _follow_peer_access() -> None:
-    """A program may still enable peer access itself, which must not fail because vralloc came first."""
-    enable_in_driver = driver.Context.enable_peer_access
-
-    @functools.wraps(enable_in_driver)
-    def enable(context: Any, peer_context: Any, flags: int = 0) -> None:
-        try:
-            enable_in_driver(context, peer_context, flags)
-        except driver.CudaAPIError as error:
-            if error.code != _peers.ALREADY_ENABLED:
-                raise
-        _peers.join_again(int(context.device.id))
-
-    driver.Context.enable_peer_access = enable
-
-
 class _MemoryManager(cuda.GetIpcHandleMixin, cuda.HostOnlyCUDAMemoryManager):  # type: ignore[misc]
     interface_version = 1
 
     def initialize(self) -> None:
-        _follow_peer_access()
         _peers.join(int(self.context.device.id))
         # The base class sizes its queue of pinned and managed frees by this.
         if not self.deallocations.memory_capacity:

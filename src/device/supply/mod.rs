@@ -14,7 +14,7 @@ use super::route::Route;
 use crate::driver::Place;
 use crate::error::{Error, ErrorKind, Result};
 use crate::policy::tuning::{DEVICE_PER_HEADROOM, HEADROOM};
-use crate::policy::{Effort, Reuse, segment_size};
+use crate::policy::{Effort, Reuse, pinned_segment_size, segment_size};
 use crate::pools::Pool;
 use crate::range::Stamp;
 
@@ -100,9 +100,11 @@ fn in_order_of_cost(attempt: &mut Attempt<'_>) -> Result<Block> {
 fn add_plain_allocation(attempt: &mut Attempt<'_>) -> Result<Block> {
     let (memory, need) = (&attempt.parts().memory, attempt.need());
     let len = match attempt.pool().strategy().reuse() {
-        Reuse::Split => {
-            segment_size(need.hole_len, memory.place() == Place::Pinned, attempt.is_tight())
+        Reuse::Split if memory.place() == Place::Pinned => {
+            let held = attempt.pool().budget().reserved();
+            pinned_segment_size(need.hole_len, held, attempt.is_tight())
         }
+        Reuse::Split => segment_size(need.hole_len, attempt.is_tight()),
         Reuse::Whole | Reuse::Never => need.hole_len,
     };
     let extent = memory.allocate_plain(attempt.pool().budget(), need.class, len);

@@ -24,7 +24,7 @@ use crate::error::{Error, Result};
 use crate::units::{Address, GRANULE, Kind, Span, StreamHandle};
 
 /// Never `libcuda.so`, which is often a toolkit's stub.
-const NAMES: &[&CStr] = &[c"libcuda.so.1"];
+pub(super) const NAMES: &[&CStr] = &[c"libcuda.so.1"];
 const DESCRIPTOR: sys::CUmemAllocationHandleType =
     sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 const NOT_CAPTURING: u32 = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE as u32;

@@ -18,7 +18,8 @@ use std::sync::{Arc, Once};
 
 use self::api::{Api, IpcMemHandle};
 use self::pages::Mappings;
-use self::release::Release;
+pub use self::release::Release;
+pub(super) use self::runtime::NAMES;
 use self::runtime::Runtime;
 use super::system::warn;
 use super::vendor::{self, GraphWatch, Library, no_device};

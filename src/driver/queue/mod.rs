@@ -6,7 +6,7 @@
 
 mod api;
 
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::{c_char, c_void};
 use std::ptr::NonNull;
 
 use cudarc::driver::sys::{CUresult, CUstreamCaptureMode};
@@ -39,10 +39,7 @@ impl Queue {
     /// Uses the library that the driver of this `kind` has loaded.
     pub fn new(kind: Kind) -> Result<Queue> {
         let is_hip = kind == Kind::Hip;
-        let names: &[&CStr] = match is_hip {
-            true => &[c"libamdhip64.so.7", c"libamdhip64.so.6", c"libamdhip64.so"],
-            false => &[c"libcuda.so.1"],
-        };
+        let names = if is_hip { super::hip::NAMES } else { super::cuda::NAMES };
         let library = Library::loaded(names).ok_or_else(|| no_device("no driver is loaded"))?;
         let hip_error_name = library.symbol("hipGetErrorName\0").map(|found| {
             // SAFETY: that is the function's signature.

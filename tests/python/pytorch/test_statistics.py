@@ -156,3 +156,9 @@ def test_every_way_of_naming_a_gpu():
 def test_copies_between_gpus():
     assert holds(filled(3).to("cuda:1"), 3)
     assert holds(filled(4, 100 * MIB).to("cuda:1").to("cuda:0"), 4)
+
+
+@pytest.mark.stand_in
+def test_copies_between_gpus_that_cannot_be_peers():
+    code = "import torch; assert torch.arange(4).cuda().to('cuda:1').tolist() == [0, 1, 2, 3]"
+    run(code, VRALLOC_TORCH=1, STAND_IN_PEERS=0)

@@ -43,9 +43,10 @@ static CUresult locate(struct cudaPointerAttributes *out, const void *pointer) {
   return CUDA_SUCCESS;
 }
 
-static CUresult enable_peer(int owner) {
-  CUcontext context;
-  return cuDevicePrimaryCtxRetain(&context, owner) ?: cuCtxEnablePeerAccess(context, 0);
+static CUcontext context_of(int device) {
+  CUcontext context = NULL;
+  cuDevicePrimaryCtxRetain(&context, device);
+  return context;
 }
 
 QUERY(cudaGetLastError, (void), 0)
@@ -60,7 +61,7 @@ QUERY(cudaDeviceGetAttribute, (int *out, enum cudaDeviceAttr which, int device),
 QUERY(cudaDeviceGetStreamPriorityRange, (int *least, int *greatest), (*least = 0, GIVE(greatest, -1)))
 QUERY(cudaDeviceCanAccessPeer, (int *out, int device, int owner), cuDeviceCanAccessPeer(out, device, owner))
 QUERY(cudaPointerGetAttributes, (struct cudaPointerAttributes *out, const void *pointer), locate(out, pointer))
-CALL(cudaDeviceEnablePeerAccess, (int owner, unsigned flags), enable_peer(owner))
+CALL(cudaDeviceEnablePeerAccess, (int owner, unsigned flags), cuCtxEnablePeerAccess(context_of(owner), 0))
 CALL(cudaDeviceSynchronize, (void), cuCtxSynchronize())
 
 CALL(cudaMemGetInfo, (size_t *free, size_t *total), cuMemGetInfo(free, total))
@@ -77,6 +78,10 @@ CALL(cudaMemsetAsync, (void *to, int byte, size_t bytes, cudaStream_t stream),
      cuMemsetD8Async(ADDRESS(to), byte, bytes, stream))
 CALL(cudaMemcpyAsync, (void *to, const void *from, size_t bytes, enum cudaMemcpyKind kind, cudaStream_t stream),
      cuMemcpyAsync(ADDRESS(to), ADDRESS(from), bytes, stream))
+
+CALL(cudaMemcpyPeerAsync,
+     (void *to, int to_device, const void *from, int from_device, size_t bytes, cudaStream_t stream),
+     cuMemcpyPeerAsync(ADDRESS(to), context_of(to_device), ADDRESS(from), context_of(from_device), bytes, stream))
 
 CALL(cudaStreamCreateWithPriority, (cudaStream_t *out, unsigned flags, int priority), cuStreamCreate(out, flags))
 CALL(cudaStreamCreate, (cudaStream_t *out), cuStreamCreate(out, 0))

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use vralloc::driver::hip::Release;
 use vralloc::units::{Kind, MIB};
 
 use crate::check::gpu::{Gpu, happens_within};
@@ -13,8 +14,6 @@ const BLOCK: u64 = 12 * MIB;
 const REPLAYS: u32 = 3;
 /// A driver says that a graph is gone from a thread of its own, some time later.
 const RETURN_TIME: Duration = Duration::from_secs(3);
-/// ROCm 6.3, as the runtime encodes it. Earlier releases cannot say when a graph is gone.
-const FIRST_HIP_TO_SAY: u32 = 60_300_000;
 const UNTOUCHED: u32 = REPLAYS;
 const BYSTANDER: u32 = REPLAYS + 1;
 
@@ -57,7 +56,8 @@ pub fn check(gpu: &Gpu, strategy: Strategy) -> Result<String> {
     gpu.with_queue(|queue| queue.destroy(graph))?;
     let seen = format!("its block outlasted a trim and {REPLAYS} replays");
     let device = gpu.device();
-    if device.id.kind == Kind::Hip && device.properties.driver_version < FIRST_HIP_TO_SAY {
+    let release = Release::decode(device.properties.driver_version);
+    if device.id.kind == Kind::Hip && release < Release::FIRST_TO_REPORT_GRAPHS {
         return Ok(seen);
     }
     let has_returned = happens_within(RETURN_TIME, || Ok(gpu.trim(pool)? == 0))?;

@@ -9,18 +9,13 @@ from cupy._core import _kernel
 from cupy_backends.cuda.api import runtime
 
 from vralloc import _peers
-from vralloc._devices import enable_peer_access
 
 _enable_in_runtime = runtime.deviceEnablePeerAccess
 
 
 def _enable(peerDevice: int) -> None:
-    try:
-        _enable_in_runtime(peerDevice)
-    except runtime.CUDARuntimeError as error:
-        if error.status != _peers.ALREADY_ENABLED:
-            raise
-    enable_peer_access(runtime.getDevice(), peerDevice)
+    _enable_in_runtime(peerDevice)
+    _peers.join(runtime.getDevice())
 
 
 class _KernelWarnings:
@@ -32,7 +27,7 @@ class _KernelWarnings:
 
     def warn(self, message: Any, category: Any = None, stacklevel: int = 1, **rest: Any) -> None:
         if "Peer access" in str(message):
-            _peers.join_again(runtime.getDevice())
+            _peers.join(runtime.getDevice())
         warnings.warn(message, category, stacklevel=stacklevel + 1, **rest)
 
     def __getattr__(self, name: str) -> Any:
