@@ -74,6 +74,15 @@
  */
 #define VRALLOC_RESET_TOTALS 2
 
+#define VRALLOC_RANGE_LIVE 1
+
+/**
+ * Freed, but another stream or a graph may still use it.
+ */
+#define VRALLOC_RANGE_PENDING 2
+
+#define VRALLOC_RANGE_FREE 3
+
 /**
  * The pool is shared by graphs that are never replayed at the same time. Its blocks are reused in
  * stream order, within and across captures, and its pages stay put until it is released and its
@@ -85,15 +94,6 @@
  * Drop the pool's contents instead of parking them in host memory.
  */
 #define VRALLOC_SLEEP_DISCARD 1
-
-#define VRALLOC_RANGE_LIVE 1
-
-/**
- * Freed, but another stream or a graph may still use it.
- */
-#define VRALLOC_RANGE_PENDING 2
-
-#define VRALLOC_RANGE_FREE 3
 
 /**
  * The live blocks and the request are more than the device has.
@@ -654,6 +654,13 @@ vralloc_status vralloc_stats_reset(vralloc_device device, uint32_t what);
 vralloc_status vralloc_stats_set_foreign(vralloc_device device, const vralloc_stats *held);
 
 /**
+ * Counts host memory that the caller is about to use in place of the device's, or with a negative
+ * change has given back, as overflow. Past the cap, or what the host can spare, it is refused with
+ * VRALLOC_OUT_OF_MEMORY.
+ */
+vralloc_status vralloc_overflow_count(vralloc_device device, int64_t change);
+
+/**
  * The name of a statistic in PyTorch's spelling, such as "allocated_bytes.all.peak"; NULL past
  * the last.
  */
@@ -762,6 +769,21 @@ vralloc_status vralloc_pool_release(vralloc_pool pool);
  * Like vralloc_trim, for one pool.
  */
 vralloc_status vralloc_pool_trim(vralloc_pool pool, size_t keep_bytes);
+
+/**
+ * Like vralloc_pool_trim, but it does not wait for queued work, and keeps idle host pages.
+ */
+vralloc_status vralloc_pool_trim_finished(vralloc_pool pool, size_t keep_bytes);
+
+/**
+ * About how much the driver's free memory would rise if the pool were trimmed to zero.
+ */
+vralloc_status vralloc_pool_reclaimable_get(vralloc_pool pool, size_t *bytes);
+
+/**
+ * Like vralloc_stats_reset, for one pool.
+ */
+vralloc_status vralloc_pool_stats_reset(vralloc_pool pool, uint32_t what);
 
 vralloc_status vralloc_pool_stats_get(vralloc_pool pool, vralloc_stats *out);
 

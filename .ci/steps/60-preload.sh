@@ -12,6 +12,6 @@ export VRALLOC_HIP_INCLUDE
 nvcc=$(cuda_toolkit)/bin/nvcc
 objects=$(mktemp -d)
 trap 'rm -rf "$objects"' EXIT
-for source in tests/preload/gpu/{behaviour.cu,crowd.cu,ipc.cu,driver_api.c} bench/preload/*.cu; do
+for source in tests/preload/gpu/{behaviour.cu,crowd.cu,full_card.cu,ipc.cu,ordered.cu,driver_api.c} bench/preload/*.cu; do
     "$nvcc" -Werror all-warnings -c "$source" -o "$objects/program.o"
 done

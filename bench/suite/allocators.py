@@ -37,7 +37,9 @@ PINNED = (
     Allocator("vralloc-pinned", "vralloc", "vralloc"),
     Allocator("malloc-host", "cudaMallocHost", "cuda"),
 )
-ALLOCATORS = {allocator.name: allocator for allocator in DEVICE + PINNED}
+# The program of `async`, started by `vralloc run`.
+PRELOADED = Allocator("async-preloaded", "cudaMallocAsync under vralloc", "cuda")
+ALLOCATORS = {allocator.name: allocator for allocator in (*DEVICE, *PINNED, PRELOADED)}
 PYTORCH = ("torch", "expandable")
 # The peers that are tightest or fastest on the traces. Not for `churn`, where the fastest is RMM's arena.
 ALLOCATOR_GROUPS = {"rivals": ["vralloc", "vralloc-plain", *PYTORCH, "async", "rmm-pool"]}

@@ -8,7 +8,7 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
-from .allocators import ALLOCATORS
+from .allocators import ALLOCATORS, PRELOADED
 from .errors import BenchmarkError
 
 BENCH = Path(__file__).resolve().parent.parent
@@ -55,6 +55,7 @@ def add_vralloc(folder: Path) -> None:
     run("cargo", "build", "--release", "--workspace", cwd=ROOT)
     release = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release"
     shutil.copy2(release / "libvralloc.so", folder / "lib/libvralloc.so.1")
+    shutil.copy2(release / "libvralloc_preload.so", folder / "lib")
     shutil.copy2(release / "vralloc", folder / "bin/vralloc-command")
 
 
@@ -90,7 +91,7 @@ def build(folder: Path, names: list[str]) -> None:
         versions[wheel] = distribution.version
         if library:
             shutil.copy2(location / library, folder / "lib")
-    if "vralloc" in programs:
+    if "vralloc" in programs or PRELOADED.name in names:
         add_vralloc(folder)
     targets = [folder / "bin" / program for program in programs]
     make: list[str | Path] = ["make", "--silent", "--file", BENCH / "harness/Makefile", *variables]

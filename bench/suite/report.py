@@ -5,7 +5,7 @@ from functools import partial
 from statistics import median
 from typing import Any
 
-from . import live, live_figures, survival
+from . import live, live_figures, preloaded, survival
 from .allocators import ALLOCATORS
 from .results import Figure, Results, ratio
 from .sections import (
@@ -148,6 +148,20 @@ def speed_tables(results: Results) -> Iterator[str]:
     yield comparison("Single calls", "ns", names, rows, 0)
     rows = [(f"{n} thread{'s' * (n > 1)}", partial(results.million_pairs, threads=n)) for n in CHURN_THREADS]
     yield comparison("Churn", "Million pairs a second, in all", results.allocators("churn"), rows, 2)
+
+
+def preloaded_table(results: Results) -> str:
+    rows: list[Row] = [
+        ("efficiency, mean, %", partial(preloaded.efficiency, results, measurement="memory")),
+        ("efficiency, worst trace, %", partial(preloaded.efficiency, results, measurement="memory", how=min)),
+        ("efficiency after four passes, mean, %", partial(preloaded.efficiency, results, measurement="replay")),
+        ("cold pass, ns a call", partial(preloaded.call_ns, results, is_warm=False)),
+        ("warm pass, ns a call", partial(preloaded.call_ns, results, is_warm=True)),
+    ]
+    for n in CHURN_THREADS:
+        label = f"million pairs a second, {n} thread{'s' * (n > 1)}"
+        rows.append((label, partial(preloaded.million_pairs, results, threads=n)))
+    return comparison("Under an unmodified program", "", results.allocators("preloaded"), rows, 1)
 
 
 def cached_table(results: Results) -> str:
@@ -313,6 +327,7 @@ def tables(results: Results) -> str:
     return paragraphs(
         *memory_tables(results),
         *speed_tables(results),
+        preloaded_table(results),
         cached_table(results),
         *neighbour_tables(results),
         *live_tables(results),

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from .allocators import ALLOCATORS
+from .allocators import ALLOCATORS, PRELOADED
 from .errors import BenchmarkError
 from .worker import Worker, close_all, environment
 
@@ -50,6 +50,8 @@ class Runner:
         for name in names:
             allocator = ALLOCATORS[name]
             command = [str(self._programs / allocator.program), name]
+            if allocator == PRELOADED:
+                command = [str(self._programs / "vralloc-command"), "run", "--", command[0], "async"]
             self._workers[name] = Worker(command, environment(allocator), self._trace_folder)
         for name in names:
             try:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .allocators import DEVICE, PINNED
+from .allocators import DEVICE, PINNED, PRELOADED
 
 MIB = 1 << 20
 PASSES = 4
@@ -69,6 +69,15 @@ def churn(*_: object) -> Requests:
             yield allocator.name, str(threads), f"churn {threads}"
 
 
+def preloaded(traces: Traces, _: Plan) -> Requests:
+    for name in (PRELOADED.name, "async"):
+        for trace in main_traces(traces):
+            yield name, f"memory {trace}", f"memory {trace}"
+            yield name, f"replay {trace}", f"replay {trace} {PASSES}"
+        for threads in CHURN_THREADS:
+            yield name, f"churn {threads}", f"churn {threads}"
+
+
 def tight(traces: Traces, _: Plan) -> Requests:
     for name in ("vralloc", "expandable", "async"):
         for trace in main_traces(traces):
@@ -115,10 +124,10 @@ def bystander(*_: object) -> Requests:
 
 SECTIONS: dict[str, Callable[[Traces, Plan], Requests]] = {
     section.__name__: section
-    for section in (efficiency, replay, tight, churn, cached, growth, bystander, scaling, bandwidth, pinned)
+    for section in (efficiency, replay, tight, preloaded, churn, cached, growth, bystander, scaling, bandwidth, pinned)
 }
-ON_TRACES = ("efficiency", "replay", "tight")
+ON_TRACES = ("efficiency", "replay", "tight", "preloaded")
 # These time a cold pass.
-WAIT_FOR_WIPE = ("efficiency", "replay")
+WAIT_FOR_WIPE = ("efficiency", "replay", "preloaded")
 # These measure no set-up, so a peer can empty its cache and keep its process, which saves most of their time.
 PEERS_STAY = ("efficiency", "tight", "churn", "bandwidth")

@@ -6,8 +6,8 @@ from functools import partial
 from statistics import median
 from typing import NamedTuple
 
-from . import live, live_figures, survival, traces
-from .allocators import ALLOCATORS, DEVICE, PYTORCH
+from . import live, live_figures, preloaded, survival, traces
+from .allocators import ALLOCATORS, DEVICE, PRELOADED, PYTORCH
 from .results import Figure, Results, combine, ratio
 from .sections import (
     BANDWIDTH_CASES,
@@ -208,6 +208,19 @@ def survival_targets(results: Results) -> Iterator[Target]:
         yield Target(f"{action} of 8 GiB over a plain copy", survival.over_a_copy(results, key), "≤", 2, "{:.2f}×")
 
 
+def preloaded_targets(results: Results) -> Iterator[Target]:
+    names, title = (PRELOADED.name, "async"), PRELOADED.label
+    ours, theirs = (preloaded.efficiency(results, name, "memory") for name in names)
+    yield Target(f"{title}, efficiency, mean", ours, "≥", 98, "{:.2f}%", f"{theirs or 0:.2f}%, the driver")
+    ours, theirs = (preloaded.call_ns(results, name, is_warm=True) for name in names)
+    yield Target(
+        f"{title}, warm speed-up", ratio(theirs, ours), "≥", 3, "{:.2f}×", f"{theirs or 0:,.0f} ns, the driver"
+    )
+    ours, theirs = (preloaded.million_pairs(results, name, 8) for name in names)
+    beside = f"{theirs or 0:.2f} million, the driver"
+    yield Target(f"{title}, 8 threads, speed-up", ratio(ours, theirs), "≥", 10, "{:.1f}×", beside)
+
+
 def sim_targets(results: Results) -> Iterator[Target]:
     for shape, goal in SHAPE_EFFICIENCIES.items():
         yield Target(f"Efficiency on `sim`, {shape}", results.efficiency("sim", shape), "≥", goal, "{:.1f}%")
@@ -223,5 +236,5 @@ def sim_targets(results: Results) -> Iterator[Target]:
 def targets(results: Results) -> list[Target]:
     """Those that these results measure."""
     kinds = (memory_targets, speed_targets, move_targets, cached_targets, neighbour_targets, live_targets)
-    every = (target for kind in (*kinds, survival_targets, sim_targets) for target in kind(results))
+    every = (target for kind in (*kinds, survival_targets, preloaded_targets, sim_targets) for target in kind(results))
     return [target for target in every if target.reached is not None and target.goal is not None]

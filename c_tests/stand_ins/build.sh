@@ -10,7 +10,7 @@ read -ra flags <<<"-std=gnu11 -g -Wall -Wextra -Wno-unused-parameter -fPIC -fvis
 cc=${CC:-cc}
 
 mkdir -p "$out/core"
-for part in control contexts streams events graphs memory pages; do
+for part in control contexts streams events graphs memory memory_pools pages; do
     "$cc" "${flags[@]}" -c "$here/$part.c" -o "$out/core/$part.o"
 done
 

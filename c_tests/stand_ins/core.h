@@ -194,6 +194,7 @@ struct region {
   unsigned access; /* of a mapping: a bit for each device */
   struct context *context;
   struct page *page;
+  struct memory_pool *pool; /* of a stream-ordered allocation */
   uint64_t offset;
 };
 struct region *region_at(const void *address); /* valid until a region is added or removed */
@@ -214,6 +215,18 @@ int memory_range(void **start, size_t *bytes, const void *address);
 int ipc_export(void *handle, const void *address);
 int ipc_open(void **out, const void *handle);
 int ipc_close(void *start);
+
+/* memory_pools.c */
+int pool_default(struct memory_pool **out, int device);
+int pool_current(struct memory_pool **out, int device);
+int pool_choose(int device, struct memory_pool *pool);
+int pool_create(struct memory_pool **out, int device, size_t most);
+int pool_destroy(struct memory_pool *pool);
+int pool_get(struct memory_pool *pool, int which, void *out);
+int pool_set(struct memory_pool *pool, int which, const void *value);
+void pool_count(struct memory_pool *pool, int64_t change);
+int pool_allocate(void **out, size_t bytes, struct memory_pool *pool /* or NULL */, void *stream);
+int pool_free(void *start, void *stream);
 
 /* pages.c */
 int addresses_reserve(void **out, size_t bytes, size_t alignment);

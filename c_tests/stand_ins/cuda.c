@@ -23,6 +23,7 @@ int vendor_prepare_thread(void) { return SUCCESS; }
 
 typedef struct { int type, id; } location;
 typedef struct { int type, handle_types; location location; void *win32; char flags[8]; } page_kind;
+typedef struct { int type, handle_types; location location; void *win32; size_t most; } pool_kind;
 typedef struct { location location; int flags; } access_grant;
 typedef struct { char bytes[64]; } ipc_handle;
 enum { ON_DEVICE = 1, ON_HOST, ON_HOST_NODE };
@@ -108,6 +109,7 @@ static int create_page(struct page **out, size_t bytes, const page_kind *kind) {
 
 static int set_access(void *start, size_t bytes, const access_grant *grants, size_t count) {
   for (size_t i = 0; i < count; i++) {
+    if (i > 0 && settings.peers == 2) return NOT_SUPPORTED;
     if (grants[i].location.type != ON_DEVICE)
       violation("the CPU is given access to a page, after which memsets fail and copies may crash");
     TRY(page_grant(start, bytes, grants[i].location.id, grants[i].flags == READ_WRITE));
@@ -240,7 +242,20 @@ API(cuMemAlloc_v2, (void **out, size_t bytes), memory_allocate(out, bytes, false
 API(cuMemAllocPitch_v2, (void **out, size_t *pitch, size_t width, size_t height, unsigned element),
     allocate_pitched(out, pitch, width, height))
 API(cuMemFree_v2, (void *start), memory_free(start, false))
-API(cuMemFreeAsync, (void *start, void *stream), memory_free(start, false)) /* it waits */
+API(cuMemAllocAsync, (void **out, size_t bytes, void *stream), pool_allocate(out, bytes, NULL, stream))
+API(cuMemAllocFromPoolAsync, (void **out, size_t bytes, struct memory_pool *pool, void *stream),
+    pool ? pool_allocate(out, bytes, pool, stream) : INVALID_VALUE)
+API(cuMemFreeAsync, (void *start, void *stream), pool_free(start, stream))
+API(cuDeviceGetDefaultMemPool, (struct memory_pool **out, int device), pool_default(out, device))
+API(cuDeviceGetMemPool, (struct memory_pool **out, int device), pool_current(out, device))
+API(cuDeviceSetMemPool, (int device, struct memory_pool *pool), pool_choose(device, pool))
+API(cuMemPoolCreate, (struct memory_pool **out, const pool_kind *kind), pool_create(out, kind->location.id, kind->most))
+API(cuMemPoolDestroy, (struct memory_pool *pool), pool_destroy(pool))
+API(cuMemPoolGetAttribute, (struct memory_pool *pool, int which, void *out), pool_get(pool, which, out))
+API(cuMemPoolSetAttribute, (struct memory_pool *pool, int which, void *value), pool_set(pool, which, value))
+API(cuMemPoolTrimTo, (struct memory_pool *pool, size_t keep), pool ? SUCCESS : INVALID_VALUE)
+API(cuMemPoolSetAccess, (struct memory_pool *pool, const access_grant *grants, size_t count),
+    pool ? SUCCESS : INVALID_VALUE)
 API(cuMemHostAlloc, (void **out, size_t bytes, unsigned flags), memory_allocate(out, bytes, true))
 API(cuMemAllocHost_v2, (void **out, size_t bytes), memory_allocate(out, bytes, true))
 API(cuMemFreeHost, (void *start), memory_free(start, true))

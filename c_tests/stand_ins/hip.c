@@ -193,6 +193,22 @@ DEVICELESS_API(hipGraphRetainUserObject,
 API(hipMemGetInfo, (size_t *free_bytes, size_t *total), memory_info(free_bytes, total))
 API(hipMalloc, (void **out, size_t bytes), bytes ? memory_allocate(out, bytes, false) : GIVE(out, NULL))
 DEVICELESS_API(hipFree, (void *start), memory_free(start, false))
+STREAM_API(hipMallocAsync, (void **out, size_t bytes, hipStream_t stream), pool_allocate(out, bytes, NULL, stream))
+STREAM_API(hipMallocFromPoolAsync, (void **out, size_t bytes, hipMemPool_t pool, hipStream_t stream),
+           IF(pool, pool_allocate(out, bytes, (void *)pool, stream)))
+STREAM_API(hipFreeAsync, (void *start, hipStream_t stream), pool_free(start, stream))
+DEVICELESS_API(hipDeviceGetDefaultMemPool, (hipMemPool_t *out, int device), pool_default((void *)out, device))
+DEVICELESS_API(hipDeviceGetMemPool, (hipMemPool_t *out, int device), pool_current((void *)out, device))
+DEVICELESS_API(hipDeviceSetMemPool, (int device, hipMemPool_t pool), pool_choose(device, (void *)pool))
+DEVICELESS_API(hipMemPoolCreate, (hipMemPool_t *out, const hipMemPoolProps *kind),
+               pool_create((void *)out, kind->location.id, kind->maxSize))
+DEVICELESS_API(hipMemPoolDestroy, (hipMemPool_t pool), pool_destroy((void *)pool))
+DEVICELESS_API(hipMemPoolGetAttribute, (hipMemPool_t pool, hipMemPoolAttr which, void *out),
+               pool_get((void *)pool, which, out))
+DEVICELESS_API(hipMemPoolSetAttribute, (hipMemPool_t pool, hipMemPoolAttr which, void *value),
+               pool_set((void *)pool, which, value))
+DEVICELESS_API(hipMemPoolTrimTo, (hipMemPool_t pool, size_t keep), IF(pool, SUCCESS))
+DEVICELESS_API(hipMemPoolSetAccess, (hipMemPool_t pool, const hipMemAccessDesc *grants, size_t count), IF(pool, SUCCESS))
 API(hipHostMalloc, (void **out, size_t bytes, unsigned flags),
     IF(!(flags & ~(hipHostMallocPortable | hipHostMallocMapped)), memory_allocate(out, bytes, true)))
 DEVICELESS_API(hipHostFree, (void *start), memory_free(start, true))

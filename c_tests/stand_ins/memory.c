@@ -135,6 +135,7 @@ int memory_allocate(void **out, size_t bytes, bool pinned) {
 static void drop(struct region *region) {
   if (region->kind == PINNED) process_usage.pinned_bytes -= region->bytes;
   if (region->kind == PLAIN) usage[region->device].device_bytes -= cost(region->bytes);
+  if (region->pool) pool_count(region->pool, -(int64_t)region->bytes);
   if (region->kind != OPENED) store_discard(region->offset, region->bytes);
   munmap(region->start, region->bytes);
   region_remove(region);
@@ -179,7 +180,7 @@ int ipc_export(void *handle, const void *address) {
   struct region *region = region_at(address);
   if (region && region->kind == MAPPING && quirks.legacy_ipc_takes_pages)
     violation("legacy IPC is used on a page");
-  if (!region || region->kind != PLAIN) return INVALID_VALUE;
+  if (!region || region->kind != PLAIN || region->pool) return INVALID_VALUE;
   struct ipc_handle named = {getpid(), store_fd(), region->offset, region->bytes};
   memset(handle, 0, 64);
   memcpy(handle, &named, sizeof named);

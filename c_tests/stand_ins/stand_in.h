@@ -19,7 +19,7 @@ extern "C" {
  *   VIRTUAL_MEMORY   whether it is supported (1)
  *   RESERVE_MIB      the largest address reservation that succeeds (no limit)
  *   REFUSE_EXPORT    exportable pages are advertised but refused (0)
- *   PEERS            whether devices 0 and 1, 2 and 3 ... can reach each other (1)
+ *   PEERS            whether devices 0 and 1, 2 and 3 ... can reach each other; 2 says so, but refuses pages (1)
  *   HOST_PAGES       CUDA's: 0 refuses them, 1 makes them, 2 refuses only those on a named node (1)
  *   UUID             processes with the same one seem to share their devices (the process's id) */
 void stand_in_set(const char *name, int64_t value);

@@ -111,6 +111,12 @@ TEST(peer_access_covers_old_and_future_blocks, EACH_STRATEGY | ON_STAND_IN) {
   for (size_t i = 0; i < COUNT(blocks); i++) verify(blocks[i], i, NULL);
 }
 
+TEST(a_peer_that_the_driver_refuses_stops_no_allocation, PAGES | ON_STAND_IN) {
+  stand_in.set("PEERS", 2);
+  for (int round = 0; round < 4; round++) allocate_on(gpu(round % 2), 50 * MIB, NULL);
+  EQUAL(stats_of(gpu(0)).allocation.current + stats_of(gpu(1)).allocation.current, 4);
+}
+
 TEST(peer_access_outlasts_sleep, PAGES | ON_STAND_IN) {
   vralloc_pool pool = pool_create(NULL, 0);
   vralloc_block block = allocate_in(pool, 2 * MIB, NULL);

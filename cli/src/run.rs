@@ -9,6 +9,7 @@ use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, ensure};
+use vralloc::options::{Options, Origin};
 use vralloc_syntax::pairs;
 use vralloc_syntax::path::OutputPath;
 
@@ -28,6 +29,22 @@ pub struct Args {
     #[arg(long, value_parser = ["bins", "pages"], ignore_case = true)]
     strategy: Option<String>,
 
+    /// Whether cudaMallocAsync and its kin are served, or passed to the driver [default: serve]
+    #[arg(long = "async", value_parser = ["serve", "pass"], ignore_case = true)]
+    ordered_calls: Option<String>,
+
+    /// The most host memory to use when the GPU's runs out: a size, or a share such as 25%
+    #[arg(long, value_name = "SIZE", value_parser = overflow)]
+    overflow: Option<String>,
+
+    /// Have JAX allocate through vralloc
+    #[arg(long, conflicts_with = "ordered_calls")]
+    jax: bool,
+
+    /// Do not say which setting would put a framework on vralloc
+    #[arg(long)]
+    no_hints: bool,
+
     /// Write a line about each process at its exit, to standard error or at the end of FILE
     /// (%h is the host, %p the process and %r the rank)
     #[arg(long, value_name = "FILE", num_args = 0..=1, require_equals = true, value_parser = path)]
@@ -41,6 +58,14 @@ pub struct Args {
 fn size(text: &str) -> Result<u64> {
     let binary = parse_size::Config::new().with_binary();
     binary.parse_size(text).context("expected a size such as 2GiB")
+}
+
+/// The option, checked as the library will check it.
+fn overflow(text: &str) -> Result<String> {
+    let option =
+        format!("overflow:{}", pairs::quote(text).context("expected a size such as 16GiB")?);
+    Options::default().with(&option, Origin::Program)?;
+    Ok(option)
 }
 
 /// An option's value. It is absolute, so that children that start elsewhere write to the same file.
@@ -62,11 +87,21 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let options = [
         args.cache.map(|bytes| format!("cache:{bytes}")),
         args.free.map(|mode| format!("free:{mode}")),
+        args.ordered_calls.map(|mode| format!("async:{mode}")),
         summary.map(|path| format!("summary:{path}")),
     ];
     append(&mut command, "VRALLOC_PRELOAD", ",", options);
-    let strategy = (args.strategy).map(|name| format!("strategy:{}", name.to_lowercase()));
-    append(&mut command, "VRALLOC_CONF", ",", [strategy]);
+    let strategy = args.strategy.map(|name| match name.to_lowercase().as_str() {
+        // To the preload this means bins, and the library lets only this and pages overflow.
+        "bins" if args.overflow.is_some() => "strategy:auto".to_owned(),
+        name => format!("strategy:{name}"),
+    });
+    append(&mut command, "VRALLOC_CONF", ",", [strategy, args.overflow]);
+    if args.jax {
+        command.env("XLA_PYTHON_CLIENT_ALLOCATOR", "cuda_async");
+        command.env("XLA_PYTHON_CLIENT_PREALLOCATE", "false");
+    }
+    command.env("VRALLOC_RUN_HINTS", if args.no_hints { "0" } else { "1" });
     if preload.as_os_str().as_bytes().contains(&b' ') {
         // A space separates the entries of LD_PRELOAD, but not those of the library path.
         append(&mut command, "LD_LIBRARY_PATH", ":", [preload.parent()]);

@@ -6,13 +6,12 @@ use std::ffi::c_void;
 use std::ptr::{null, null_mut};
 
 use vralloc::ffi::blocks::*;
-use vralloc::ffi::device::*;
 use vralloc::ffi::options::*;
 use vralloc::ffi::pools::*;
 use vralloc::ffi::ranges::*;
 use vralloc::ffi::stats::*;
-use vralloc::ffi::status::*;
 use vralloc::ffi::streams::*;
+use vralloc::ffi::types::*;
 
 const HOST: vralloc_device = vralloc_device { kind: VRALLOC_HOST, index: 0 };
 const BYTES_A_CALL: usize = 4;

@@ -4,104 +4,39 @@ use std::ffi::{CStr, CString, c_char, c_void};
 use std::os::unix::ffi::OsStringExt;
 use std::sync::OnceLock;
 
+pub use self::types::{
+    VRALLOC_CUDA, VRALLOC_HIP, VRALLOC_OK, VRALLOC_OUT_OF_MEMORY, VRALLOC_PINNED,
+    VRALLOC_RANGE_LIVE, VRALLOC_RESET_PEAKS, VRALLOC_STREAM_ANNOUNCES_CAPTURES,
+    vralloc_block as Block, vralloc_device as Device, vralloc_range as Range,
+    vralloc_stats as Stats,
+};
+use self::types::{
+    VRALLOC_REQUEST_UNROUTED, vralloc_option as Setting, vralloc_request as Request,
+};
 use crate::linker;
 
+#[path = "../../src/ffi/types.rs"]
+#[allow(dead_code, non_camel_case_types)]
+mod types;
+
 const SONAME: &CStr = c"libvralloc.so.1";
+pub const NO_STREAM: usize = usize::MAX;
 
-pub const OK: i32 = 0;
-pub const OUT_OF_MEMORY: i32 = 1;
-pub const CUDA: i32 = 1;
-pub const HIP: i32 = 2;
-pub const PINNED: i32 = 4;
-const NO_STREAM: usize = usize::MAX;
-const REQUEST_UNROUTED: u32 = 1;
-const RANGE_LIVE: i32 = 1;
-
-#[repr(C)]
-#[derive(Clone, Copy, Default, PartialEq)]
-pub struct Device {
-    pub kind: i32,
-    pub index: i32,
+#[derive(Clone, Copy, Default)]
+pub struct Memory {
+    pub free: usize,
+    pub total: usize,
 }
 
-#[repr(C)]
-#[derive(Default)]
-pub struct Block {
-    pub address: usize,
-    pub size: usize,
-    device: Device,
+fn read_stats(fill: impl FnOnce(&mut Stats) -> i32) -> Stats {
+    let mut stats = Stats { struct_size: size_of::<Stats>(), ..Stats::default() };
+    fill(&mut stats);
+    stats
 }
 
-#[repr(C)]
-struct Request {
-    struct_size: usize,
-    pool: u64,
-    alignment: usize,
-    flags: u32,
-}
-
-#[repr(C)]
-#[derive(Default)]
-pub struct Range {
-    struct_size: usize,
-    pub address: usize,
-    pub size: usize,
-    requested_size: usize,
-    state: i32,
-    device: Device,
-    pool: u64,
-    /// The stream, the tag, the segment and two flags.
-    rest: [usize; 5],
-}
-
-impl Range {
-    pub fn is_live(&self) -> bool {
-        self.state == RANGE_LIVE
-    }
-}
-
-#[repr(C)]
-#[derive(Default)]
-pub struct Stat {
-    pub current: u64,
-    pub peak: u64,
-    pub allocated: u64,
-    pub freed: u64,
-}
-
-#[repr(C)]
-#[derive(Default)]
-pub struct Stats {
-    struct_size: usize,
-    flags: [bool; 2],
-    pub allocation: Stat,
-    requested_bytes: Stat,
-    pub allocated_bytes: Stat,
-    pub reserved_bytes: Stat,
-    /// Five more statistics, and nine for each of two size classes.
-    others: [Stat; 23],
-    failures: [u64; 3],
-    pub num_device_alloc: u64,
-    pub num_device_free: u64,
-    more: [u64; 5],
-    limit_bytes: u64,
-}
-
-impl Stats {
-    fn read(fill: impl FnOnce(&mut Stats) -> i32) -> Stats {
-        let mut stats = Stats { struct_size: size_of::<Stats>(), ..Stats::default() };
-        fill(&mut stats);
-        stats
-    }
-}
-
-#[repr(C)]
-struct Setting {
-    struct_size: usize,
-    name: *const c_char,
-    help: *const c_char,
-    value: [c_char; 256],
-    origin: *const c_char,
+pub fn idle_bytes(stats: &Stats) -> usize {
+    let held = stats.reserved_bytes.current + stats.overflow_bytes;
+    held.saturating_sub(stats.allocated_bytes.current) as usize
 }
 
 type Visit = unsafe extern "C" fn(*const Range, *mut c_void);
@@ -134,6 +69,16 @@ interface! {
     allocate_with: extern "C" fn(Device, usize, usize, &Request, &mut Block) -> i32,
     pointer_query: extern "C" fn(usize, &mut Range) -> i32,
     ranges_visit: unsafe extern "C" fn(Device, Visit, *mut c_void) -> i32,
+    device_count: extern "C" fn(i32, &mut i32) -> i32,
+    device_memory_get: extern "C" fn(Device, &mut usize, &mut usize) -> i32,
+    pool_reclaimable_get: extern "C" fn(u64, &mut usize) -> i32,
+    pub pool_trim_finished: extern "C" fn(u64, usize) -> i32,
+    pub pool_stats_reset: extern "C" fn(u64, u32) -> i32,
+    pub stream_attach: extern "C" fn(Device, usize, u32) -> i32,
+    pub stream_detach: extern "C" fn(Device, usize) -> i32,
+    pub capture_begin: extern "C" fn(Device) -> i32,
+    pub capture_end: extern "C" fn(Device) -> i32,
+    pub overflow_count: extern "C" fn(Device, i64) -> i32,
     pub pool_trim: extern "C" fn(u64, usize) -> i32,
     pub pool_release: extern "C" fn(u64) -> i32,
     pub free: extern "C" fn(usize) -> i32,
@@ -178,7 +123,7 @@ impl Allocator {
             // SAFETY: all zeros is a valid `Setting`.
             let mut setting: Setting = unsafe { std::mem::zeroed() };
             setting.struct_size = size_of::<Setting>();
-            ((self.option_get)(index, &mut setting) == OK).then_some(())?;
+            ((self.option_get)(index, &mut setting) == VRALLOC_OK).then_some(())?;
             // SAFETY: a successful call fills in all three strings.
             let [found, origin, value] = [setting.name, setting.origin, setting.value.as_ptr()]
                 .map(|string| unsafe { text(string) });
@@ -186,46 +131,92 @@ impl Allocator {
         })
     }
 
+    pub fn may_overflow(&self) -> bool {
+        static ANSWER: OnceLock<bool> = OnceLock::new();
+        *ANSWER.get_or_init(|| self.configured("overflow").is_some_and(|cap| cap != "none"))
+    }
+
+    #[inline]
+    pub fn gpu_count(&self) -> i32 {
+        static COUNT: OnceLock<i32> = OnceLock::new();
+        *COUNT.get_or_init(|| {
+            let mut count = 0;
+            (self.device_count)((self.gpu_kind)(), &mut count);
+            count
+        })
+    }
+
+    /// As the driver sees it.
+    pub fn memory(&self, device: Device) -> Option<Memory> {
+        let mut memory = Memory::default();
+        let status = (self.device_memory_get)(device, &mut memory.free, &mut memory.total);
+        (status == VRALLOC_OK).then_some(memory)
+    }
+
+    pub fn reclaimable_bytes(&self, pool: u64) -> usize {
+        let mut bytes = 0;
+        (self.pool_reclaimable_get)(pool, &mut bytes);
+        bytes
+    }
+
     pub fn create_pool(&self, device: Device, options: &str) -> Result<u64, String> {
         let options = CString::new(options).map_err(|error| error.to_string())?;
         let mut pool = 0;
         // SAFETY: the options end in a zero.
         match unsafe { (self.pool_create)(device, options.as_ptr(), 0, &mut pool) } {
-            OK => Ok(pool),
+            VRALLOC_OK => Ok(pool),
             _ => Err(self.error()),
         }
     }
 
-    pub fn allocate(&self, device: Device, pool: u64, bytes: usize) -> Result<Block, i32> {
+    #[inline]
+    pub fn allocate(
+        &self,
+        device: Device,
+        pool: u64,
+        bytes: usize,
+        stream: usize,
+    ) -> Result<Block, i32> {
         let request = Request {
             struct_size: size_of::<Request>(),
             pool,
             alignment: 0,
-            flags: REQUEST_UNROUTED,
+            flags: VRALLOC_REQUEST_UNROUTED,
         };
         let mut block = Block::default();
-        match (self.allocate_with)(device, bytes, NO_STREAM, &request, &mut block) {
-            OK => Ok(block),
+        match (self.allocate_with)(device, bytes, stream, &request, &mut block) {
+            VRALLOC_OK => Ok(block),
             status => Err(status),
         }
     }
 
     /// All zeros for a pool that is gone.
     pub fn stats(&self, pool: u64) -> Stats {
-        Stats::read(|stats| (self.pool_stats_get)(pool, stats))
+        read_stats(|stats| (self.pool_stats_get)(pool, stats))
     }
 
     /// Whether the user has capped what the allocator may hold on `device`.
     pub fn has_limit(&self, device: Device) -> bool {
-        Stats::read(|stats| (self.stats_get)(device, stats)).limit_bytes != u64::MAX
+        read_stats(|stats| (self.stats_get)(device, stats)).limit_bytes != u64::MAX
     }
 
-    pub fn is_live(&self, address: usize) -> bool {
+    /// If it is live.
+    pub fn block_around(&self, address: usize) -> Option<Range> {
         let mut range = Range { struct_size: size_of::<Range>(), ..Range::default() };
-        (self.pointer_query)(address, &mut range) == OK
+        ((self.pointer_query)(address, &mut range) == VRALLOC_OK).then_some(range)
+    }
+
+    /// Whether `address` is in a block or a hole of `pool`.
+    pub fn holds(&self, device: Device, pool: u64, address: usize) -> bool {
+        let mut is_held = false;
+        self.visit(device, pool, |range| {
+            is_held |= address.wrapping_sub(range.ptr as usize) < range.size
+        });
+        is_held
     }
 
     /// Takes time in proportion to the number of blocks on the device.
+    #[cold]
     pub fn visit(&self, device: Device, pool: u64, mut visit: impl FnMut(&Range)) {
         type Visitor<'a> = (u64, &'a mut dyn FnMut(&Range));
         unsafe extern "C" fn each(range: *const Range, visitor: *mut c_void) {
@@ -247,6 +238,3 @@ unsafe fn text(string: *const c_char) -> String {
     // SAFETY: the caller's promise.
     unsafe { CStr::from_ptr(string) }.to_string_lossy().into_owned()
 }
-
-#[cfg(test)]
-mod layout;

@@ -6,6 +6,25 @@
 #![deny(unsafe_code)]
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use crate::anchors::GRANULE;
+
+/// A bit for each granule in which a block has ever begun. Granules 2 TiB apart share one.
+static BEGINNINGS: [AtomicU64; 1 << 14] = [const { AtomicU64::new(0) }; _];
+
+#[inline]
+fn bit_of(address: usize) -> (&'static AtomicU64, u64) {
+    let granule = address / GRANULE;
+    (&BEGINNINGS[granule / 64 % BEGINNINGS.len()], 1 << (granule % 64))
+}
+
+/// False only if no block begins at `address`. It takes no lock.
+#[inline]
+pub fn may_be_plain(address: usize) -> bool {
+    let (word, bit) = bit_of(address);
+    word.load(Relaxed) & bit != 0
+}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum State {
@@ -56,6 +75,8 @@ impl<Pool> Blocks<Pool> {
         {
             self.0.remove(&start);
         }
+        let (word, bit) = bit_of(block.address);
+        word.fetch_or(bit, Relaxed);
         self.0.insert(block.address, block);
     }
 

@@ -4,15 +4,18 @@
 
 use std::sync::Arc;
 
+use crate::allocator::{VRALLOC_OK, VRALLOC_OUT_OF_MEMORY};
 use crate::blocks::State;
+use crate::ordered::{self, Refusal};
 use crate::pool::{Place, Pool};
 use crate::pools::{self, Block};
 use crate::vendor::{OUT_OF_MEMORY, STRAY_ADDRESS, SUCCESS, Status, Vendor, is_default_stream};
-use crate::{allocator, capture, process, wait};
+use crate::{capture, hints, process, wait};
 
 /// No driver grants this much, and asking gives its own out-of-memory result.
 const IMPOSSIBLE_BYTES: usize = 1 << 60;
 const LEGACY_STREAM: usize = 0;
+pub const ON_GPU: &[Place] = &[Place::Device, Place::Overflow];
 
 /// The pinned flags that change nothing where addresses are unified: portable and mapped.
 const PLAIN_PINNED_FLAGS: u32 = 1 | 2;
@@ -50,17 +53,16 @@ pub fn allocate(
         // After a kernel has failed, so does this call, and so must the allocation.
         && vendor.capture_status(LEGACY_STREAM).is_some()
     {
-        let mut served = serve(&pool, bytes, flags);
-        if served == Err(allocator::OUT_OF_MEMORY) && pools::give_back_all() {
-            served = serve(&pool, bytes, flags);
+        if pool.is_on_gpu() {
+            hints::note_allocation();
         }
-        match served {
+        match serve_somehow(&pool, bytes, flags) {
             Ok(address) => {
                 *out = address;
                 return SUCCESS;
             }
             // The real size could succeed, past a limit that the user set.
-            Err(allocator::OUT_OF_MEMORY) if pool.has_limit() => {
+            Err(VRALLOC_OUT_OF_MEMORY) if pool.has_limit() => {
                 return forward(Some(out), IMPOSSIBLE_BYTES);
             }
             Err(_) => {}
@@ -69,9 +71,59 @@ pub fn allocate(
     pass_allocation(vendor, || forward(out.as_deref_mut(), bytes))
 }
 
+/// For a stream-ordered allocation from the driver's `pool`, or from the current one.
+#[inline]
+pub fn allocate_on(
+    vendor: &dyn Vendor,
+    mut out: Option<&mut usize>,
+    bytes: usize,
+    pool: Option<usize>,
+    stream: usize,
+    mut forward: impl FnMut(Option<&mut usize>, usize) -> Status,
+) -> Status {
+    if let Some(out) = out.as_deref_mut() {
+        match ordered::allocate(vendor, bytes, pool, stream) {
+            Ok(address) => {
+                *out = address;
+                return SUCCESS;
+            }
+            Err(Refusal::OutOfMemory) => return forward(Some(out), IMPOSSIBLE_BYTES),
+            Err(Refusal::NotOurs) => {}
+        }
+    }
+    pass_allocation(vendor, || forward(out.as_deref_mut(), bytes))
+}
+
+fn serve_somehow(pool: &Arc<Pool>, bytes: usize, flags: u32) -> Result<usize, i32> {
+    let is_short = |served: &Result<usize, i32>| *served == Err(VRALLOC_OUT_OF_MEMORY);
+    let mut served = Err(VRALLOC_OUT_OF_MEMORY);
+    if !pool.should_spill(bytes) {
+        served = serve(pool, bytes, flags);
+    }
+    if is_short(&served) && give_back_all() && !pool.should_spill(bytes) {
+        served = serve(pool, bytes, flags);
+    }
+    if is_short(&served)
+        && pool.spills
+        && let Some(spill) = pools::current(pool.vendor, Place::Overflow)
+    {
+        served = serve(&spill, bytes, flags);
+    }
+    served
+}
+
+/// Empties every cache, and says whether there was anything in one.
+#[cold]
+pub fn give_back_all() -> bool {
+    let mut pools = pools::all();
+    pools.retain(|pool| pool.has_cache());
+    pools.iter().for_each(|pool| pool.give_back());
+    ordered::give_back_all() || !pools.is_empty()
+}
+
 fn serve(pool: &Arc<Pool>, bytes: usize, flags: u32) -> Result<usize, i32> {
     loop {
-        let allocator::Block { address, size, .. } = pool.allocate(bytes)?;
+        let (address, size) = pool.allocate(bytes).map(|block| (block.ptr as usize, block.size))?;
         let mut registry = pools::lock();
         let previous = registry.blocks.around(address);
         if !pool.is_carved && previous.is_some_and(|old| old.marked && old.state == State::Freed) {
@@ -111,7 +163,7 @@ pub fn pass_allocation(vendor: &dyn Vendor, forward: impl FnMut() -> Status) -> 
 pub fn with_room(vendor: &dyn Vendor, mut forward: impl FnMut() -> Status) -> Status {
     let had_error = vendor.has_error();
     let status = forward();
-    if status == OUT_OF_MEMORY && pools::give_back_all() {
+    if status == OUT_OF_MEMORY && give_back_all() {
         if !had_error {
             vendor.clear_error();
         }
@@ -121,49 +173,82 @@ pub fn with_room(vendor: &dyn Vendor, mut forward: impl FnMut() -> Status) -> St
 }
 
 /// `places` are those that this entry point frees. `forward` takes the address to free.
-pub fn free(places: &[Place], address: usize, forward: impl FnOnce(usize) -> Status) -> Status {
+pub fn free(
+    vendor: &dyn Vendor,
+    places: &[Place],
+    address: usize,
+    forward: impl FnOnce(usize) -> Status,
+) -> Status {
     match claim(places, address) {
         Ok(block) if try_free_async(&block) => SUCCESS,
         Ok(block) => wait_and_free(&block),
+        Err(address) if places.contains(&Place::Device) => {
+            free_other(vendor, address, None, forward)
+        }
         Err(address) => forward(address),
     }
 }
 
+/// For an address that is no plain block of ours.
+fn free_other(
+    vendor: &dyn Vendor,
+    address: usize,
+    stream: Option<usize>,
+    forward: impl FnOnce(usize) -> Status,
+) -> Status {
+    match ordered::block_around(address) {
+        Some(block) => ordered::free(vendor, &block, address, stream, forward),
+        None if address != 0 && ordered::is_in_segment(address) => forward(STRAY_ADDRESS),
+        None => forward(address),
+    }
+}
+
 /// The stream-ordered free, which also takes plain allocations.
+#[inline]
 pub fn free_on(
     vendor: &dyn Vendor,
     address: usize,
     stream: usize,
     forward: impl FnOnce(usize) -> Status,
 ) -> Status {
-    let block = match claim(&[Place::Device], address) {
-        Ok(block) => block,
-        Err(address) => return forward(address),
-    };
+    if ordered::free_quickly(vendor, address, stream) {
+        return SUCCESS;
+    }
+    match claim(ON_GPU, address) {
+        Ok(block) => free_plain_on(vendor, &block, stream, forward),
+        Err(address) => free_other(vendor, address, Some(stream), forward),
+    }
+}
+
+fn free_plain_on(
+    vendor: &dyn Vendor,
+    block: &Block,
+    stream: usize,
+    forward: impl FnOnce(usize) -> Status,
+) -> Status {
     if vendor.capture_status(stream) != Some(false) {
         // The driver refuses a bad stream, and a graph can free only its own allocations.
-        unclaim(&block);
+        unclaim(block);
         return forward(STRAY_ADDRESS);
     }
-    let pool = &block.pool;
+    let (pool, address) = (&block.pool, block.address);
     // The allocator would take a default stream for that of the block's device.
     let is_foreign =
         is_default_stream(stream) && vendor.stream_device(stream) != Some(pool.context.device);
     if block.marked || is_foreign {
         // The stream's context need not be one that a plain free waits for.
-        let mut status = SUCCESS;
-        vendor.relaxed(&mut || status = vendor.synchronize_stream(stream));
+        let status = vendor.synchronize_relaxed(stream);
         if status != SUCCESS {
-            unclaim(&block);
+            unclaim(block);
             return status;
         }
         if block.marked {
-            return wait_and_free(&block);
+            return wait_and_free(block);
         }
-        pools::lock().set_freed(&block);
+        pools::lock().set_freed(block);
         (pool.allocator.free_idle)(address);
     } else {
-        free_later(&block, || (pool.allocator.free_on)(address, stream));
+        free_later(block, || (pool.allocator.free_on)(address, stream));
     }
     pool.settle_after_freeing(block.size);
     SUCCESS
@@ -204,8 +289,7 @@ fn try_free_async(block: &Block) -> bool {
 /// `free` is a call of the allocator that orders the block's reuse after queued work.
 fn free_later(block: &Block, free: impl FnOnce() -> i32) {
     pools::lock().set_freed(block);
-    block.pool.note_deferred_free();
-    if free() != allocator::OK {
+    if free() != VRALLOC_OK {
         process::give_up(&block.pool.allocator.error());
     }
 }
@@ -243,7 +327,7 @@ fn return_to_driver(pool: &Pool, address: usize) {
     pool.give_back();
     let mut registry = pools::lock();
     // If another thread got the block in between, the entry tells it to do the same.
-    if !pool.allocator.is_live(address) {
+    if pool.allocator.block_around(address).is_none() {
         registry.blocks.remove_freed(address);
     }
 }

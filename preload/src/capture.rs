@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use parking_lot::RwLock;
 
+use crate::allocator::{self, Allocator, Device};
 use crate::process;
 use crate::vendor::{Context, SUCCESS, Status, Vendor};
 
@@ -20,6 +21,7 @@ fn exclusion(device: i32) -> &'static RwLock<()> {
     &EXCLUSIONS[device as usize % EXCLUSIONS.len()]
 }
 
+#[inline]
 pub fn is_under_way() -> bool {
     CAPTURES.load(SeqCst) != 0
 }
@@ -38,11 +40,29 @@ pub fn begin(vendor: &dyn Vendor, stream: usize, begin: impl FnOnce() -> Status)
         Some(device) => drop(exclusion(device).write()),
         None => EXCLUSIONS.iter().for_each(|lock| drop(lock.write())),
     }
+    announce(vendor, |allocator, gpu| (allocator.capture_begin)(gpu));
     let status = begin();
     if status != SUCCESS {
-        CAPTURES.fetch_sub(1, SeqCst);
+        count_end(vendor);
     }
     status
+}
+
+/// Tells the allocator, which does not ask attached streams otherwise. Any GPU's may join a capture.
+fn announce(vendor: &dyn Vendor, call: impl Fn(&Allocator, Device) -> i32) {
+    if process::options().is_ok_and(|options| !options.passes_ordered_calls)
+        && let Ok(allocator) = allocator::load()
+    {
+        for index in 0..allocator.gpu_count() {
+            call(allocator, Device { kind: vendor.kind(), index });
+        }
+    }
+}
+
+fn count_end(vendor: &dyn Vendor) {
+    if CAPTURES.fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1)).is_ok() {
+        announce(vendor, |allocator, gpu| (allocator.capture_end)(gpu));
+    }
 }
 
 /// The stream is asked, because some failures end a capture and others do not.
@@ -51,7 +71,7 @@ pub fn end(vendor: &dyn Vendor, stream: usize, end: impl FnOnce() -> Status) -> 
     let was_capturing = is_capturing();
     let status = end();
     if was_capturing && !is_capturing() {
-        let _ = CAPTURES.fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1));
+        count_end(vendor);
     }
     status
 }

@@ -11,10 +11,23 @@ use crate::hook::Hook;
 use crate::linker::{self, Dlsym};
 use crate::{cuda, hip, process};
 
-/// Jumps to the function that [`choose`] returns.
 #[unsafe(naked)]
 #[unsafe(no_mangle)]
 unsafe extern "C" fn dlsym(handle: *mut c_void, name: *const c_char) -> *mut c_void {
+    #[cfg(target_arch = "x86_64")]
+    naked_asm!("jmp {}", sym our_dlsym);
+    #[cfg(target_arch = "aarch64")]
+    naked_asm!("b {}", sym our_dlsym);
+}
+
+/// Not that of the export, which is the C library's unless we were preloaded.
+pub fn address() -> usize {
+    our_dlsym as *const () as usize
+}
+
+/// Jumps to the function that [`choose`] returns.
+#[unsafe(naked)]
+unsafe extern "C" fn our_dlsym(handle: *mut c_void, name: *const c_char) -> *mut c_void {
     #[cfg(target_arch = "x86_64")]
     naked_asm!(
         "push rdi", "push rsi", "push rax",
@@ -54,6 +67,11 @@ unsafe extern "C" fn vralloc_preload_dlsym(
 pub fn is_first_copy() -> bool {
     let first = linker::find(libc::RTLD_DEFAULT, c"vralloc_preload_dlsym");
     first.is_none_or(linker::is_ours)
+}
+
+/// Whether a copy of this library sees the whole process's calls.
+pub fn is_preloaded() -> bool {
+    linker::find_in_program(c"vralloc_preload_dlsym").is_some()
 }
 
 /// # Safety

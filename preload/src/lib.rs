@@ -1,5 +1,5 @@
-//! The `LD_PRELOAD` interposer: serves a program's plain device and pinned allocations from pools
-//! of `libvralloc.so.1`, and makes the driver's other answers agree with that.
+//! The `LD_PRELOAD` interposer: serves a program's plain, pinned and stream-ordered allocations from
+//! pools of `libvralloc.so.1`, and makes the driver's other answers agree with that.
 //!
 //! The modules are listed from the bottom up. No lock is held across a call that can wait for the
 //! device or run a callback, except the one in [`capture`].
@@ -16,15 +16,21 @@ mod process;
 // Caching, for any vendor.
 mod vendor;
 
+mod anchors;
 mod blocks;
 mod capture;
+mod fullness;
+mod hints;
 mod pool;
 mod summary;
 
 mod pools;
 
-mod queries;
 mod wait;
+
+mod ordered;
+
+mod queries;
 
 mod cache;
 
@@ -36,6 +42,8 @@ mod hip;
 
 mod dlsym;
 
+mod adopt;
+
 /// Reads the options before the program can change its environment or its folder.
 extern "C" fn at_load() {
     linker::own_folder();
@@ -44,7 +52,11 @@ extern "C" fn at_load() {
 }
 
 extern "C" fn at_exit() {
-    summary::write_if_asked(pools::usage);
+    summary::write_if_asked(|| {
+        let mut usage = pools::usage();
+        ordered::add_usage(&mut usage);
+        usage
+    });
 }
 
 #[used]

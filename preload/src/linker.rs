@@ -72,6 +72,12 @@ pub fn find(handle: *mut c_void, name: &CStr) -> Option<usize> {
     present(unsafe { libc_dlsym()(handle, name.as_ptr()) })
 }
 
+/// Unlike `RTLD_DEFAULT`, this leaves us out if we were loaded by `dlopen`.
+pub fn find_in_program(name: &CStr) -> Option<usize> {
+    // SAFETY: a null path names the program.
+    find(unsafe { libc::dlopen(std::ptr::null(), libc::RTLD_LAZY) }, name)
+}
+
 pub fn open(path: &CStr, flags: c_int) -> Option<usize> {
     // SAFETY: the path ends in a zero, and names the allocator or a library that is loaded.
     present(unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | flags) })
@@ -129,6 +135,11 @@ impl Library {
     pub fn handle(&self) -> Option<usize> {
         (self.handle).get_or(|| open(&loaded_file(self.prefix)?, libc::RTLD_NOLOAD))
     }
+}
+
+/// Whether the path of a loaded library holds `text`.
+pub fn is_loaded(text: &str) -> bool {
+    plt_rs::collect_modules().iter().any(|module| module.name().contains(text))
 }
 
 fn loaded_file(prefix: &str) -> Option<CString> {

@@ -21,6 +21,7 @@ pub struct Options {
     /// The most that one pool keeps for reuse.
     pub cache_bytes: Option<u64>,
     pub async_free: bool,
+    pub passes_ordered_calls: bool,
     pub summary: Option<Destination>,
 }
 
@@ -49,12 +50,15 @@ impl Options {
             ("free", "wait") => self.async_free = false,
             ("free", "async") => self.async_free = true,
             ("free", _) => return Err("free takes wait or async".into()),
+            ("async", "serve") => self.passes_ordered_calls = false,
+            ("async", "pass") => self.passes_ordered_calls = true,
+            ("async", _) => return Err("async takes serve or pass".into()),
             ("summary", "none" | "off" | "false" | "no" | "0") => self.summary = None,
             ("summary", "" | "on" | "true" | "yes" | "1") => {
                 self.summary = Some(Destination::StandardError)
             }
             ("summary", _) => self.summary = Some(Destination::File(OutputPath::new(value)?)),
-            _ => return Err("its options are off, cache, free and summary".into()),
+            _ => return Err("its options are off, cache, free, async and summary".into()),
         }
         Ok(())
     }
@@ -81,7 +85,7 @@ mod tests {
 
     #[test]
     fn a_bad_item_is_named() {
-        for item in ["cash:1", "cache", "cache:-1", "free:no", "off:0", "summary:%x"] {
+        for item in ["cash:1", "cache", "cache:-1", "free:no", "async", "off:0", "summary:%x"] {
             let error = Options::parse(&format!("summary,{item}")).unwrap_err();
             assert!(error.contains(item), "{error}");
         }

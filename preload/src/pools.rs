@@ -47,7 +47,7 @@ impl Registry {
         let usage = &mut self.usage;
         usage.allocations += 1;
         usage.leaked_bytes += block.requested as u64;
-        if block.pool.place == Place::Device {
+        if block.pool.is_on_gpu() {
             usage.live_bytes += block.requested as u64;
             usage.peak_live_bytes = usage.peak_live_bytes.max(usage.live_bytes);
         }
@@ -65,7 +65,7 @@ impl Registry {
     }
 
     fn stop_counting(&mut self, block: &Block) {
-        if block.pool.place == Place::Device {
+        if block.pool.is_on_gpu() {
             let live = &mut self.usage.live_bytes;
             *live = live.saturating_sub(block.requested as u64);
         }
@@ -78,7 +78,7 @@ pub fn all() -> Vec<Arc<Pool>> {
 
 /// The pool for the thread's context, or `None` if the driver should have the call.
 pub fn current(vendor: &'static dyn Vendor, place: Place) -> Option<Arc<Pool>> {
-    if process::given_up().is_some() {
+    if !process::serves_plain_calls() {
         return None;
     }
     let Some(context) = vendor.current() else {
@@ -126,15 +126,6 @@ pub fn open_pages_to(vendor: &'static dyn Vendor, context: Context) {
     }
 }
 
-/// Empties every cache, and says whether there was anything in one.
-#[cold]
-pub fn give_back_all() -> bool {
-    let mut pools = all();
-    pools.retain(|pool| pool.has_cache());
-    pools.iter().for_each(|pool| pool.give_back());
-    !pools.is_empty()
-}
-
 pub fn forget_destroyed() {
     forget(|pool| pool.vendor.is_destroyed(pool.context));
 }
@@ -173,7 +164,7 @@ pub fn usage() -> Usage {
         let stats = pool.stats();
         usage.driver_allocations += stats.num_device_alloc;
         usage.driver_frees += stats.num_device_free;
-        if pool.place == Place::Device {
+        if pool.is_on_gpu() {
             held += stats.reserved_bytes.peak;
         }
     }

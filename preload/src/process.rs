@@ -15,6 +15,8 @@ static USED: AtomicBool = AtomicBool::new(false);
 static FORKED: AtomicBool = AtomicBool::new(false);
 static FORKED_AFTER_USE: AtomicBool = AtomicBool::new(false);
 static IS_SPARE_COPY: AtomicBool = AtomicBool::new(false);
+/// The hooks lie under one library alone, so they miss other code's frees, contexts and captures.
+static SEES_ONE_LIBRARY: AtomicBool = AtomicBool::new(false);
 static GIVEN_UP: OnceLock<String> = OnceLock::new();
 
 pub fn start(is_first_copy: bool) {
@@ -40,6 +42,19 @@ pub fn options() -> Result<&'static Options, &'static str> {
 
 pub fn is_off() -> bool {
     IS_SPARE_COPY.load(Relaxed) || options().is_ok_and(|options| options.off)
+}
+
+pub fn see_only_one_library() {
+    SEES_ONE_LIBRARY.store(true, Relaxed);
+}
+
+pub fn serves_plain_calls() -> bool {
+    given_up().is_none() && !SEES_ONE_LIBRARY.load(Relaxed)
+}
+
+/// A bad option does not count yet: it is reported at the first allocation.
+pub fn serves_ordered_calls() -> bool {
+    given_up().is_none() && !options().is_ok_and(|options| options.passes_ordered_calls)
 }
 
 /// Called first by every hook. A child of a process that used the GPU gets the driver's answers.
@@ -69,6 +84,7 @@ pub fn give_up(reason: &str) {
     }
 }
 
+#[inline]
 pub fn given_up() -> Option<&'static str> {
     GIVEN_UP.get().map(String::as_str)
 }

@@ -1,6 +1,6 @@
 //! Calls that ask about memory or share it. They must not reveal the cache or its rounding.
 //!
-//! Ranges around carved blocks stay the driver's, since callers find a block's offset in a shared
+//! Ranges around carved plain blocks stay the driver's, since callers find a block's offset in a shared
 //! page from them.
 //!
 //! `forward` makes the program's call with the address given to it.
@@ -8,7 +8,7 @@
 use std::ffi::c_void;
 use std::sync::Once;
 
-use crate::pool::Place;
+use crate::ordered::{self, OrderedBlock};
 use crate::pools::{self, Block};
 use crate::vendor::{NOT_SUPPORTED, STRAY_ADDRESS, SUCCESS, Status, Vendor};
 use crate::{allocator, process};
@@ -19,6 +19,7 @@ const P2P_TOKENS: u32 = 5;
 const BUFFER_ID: u32 = 7;
 const RANGE_START: u32 = 11;
 const RANGE_SIZE: u32 = 12;
+const POOL_HANDLE: u32 = 17;
 
 /// The address to ask the driver about, and the live block there if it is ours.
 fn resolve(address: usize) -> (usize, Option<Block>) {
@@ -42,27 +43,42 @@ pub fn ask(
 }
 
 /// Someone may now hold a registration of the block, which is good until it is freed.
-pub fn mark(block: &Block) {
+fn mark(block: &Block) {
     if let Some(entry) = pools::lock().blocks.around(block.address) {
         entry.marked = true;
     }
     if block.pool.is_carved {
-        block.pool.anchor(block.address, block.size).unwrap_or_else(|why| process::give_up(&why));
+        block.pool.anchor(block.address, block.size);
     }
 }
 
-/// For calls that give out a handle for the memory at an address.
+/// For calls that give out a handle for the memory at an address, or alter that memory.
 pub fn export(address: usize, forward: impl FnOnce(usize) -> Status) -> Status {
-    ask(address, forward, mark)
+    let status = ask(address, forward, mark);
+    if status == SUCCESS
+        && let Some(block) = ordered::block_around(address)
+    {
+        block.anchor();
+    }
+    status
+}
+
+/// The driver gives out no page of its memory pools.
+pub fn retain_page(address: usize, forward: impl FnOnce(usize) -> Status) -> Status {
+    export(if ordered::block_around(address).is_some() { STRAY_ADDRESS } else { address }, forward)
 }
 
 /// An IPC handle has no room for the offset of a carved block.
 pub fn export_whole(call: &str, address: usize, forward: impl FnOnce(usize) -> Status) -> Status {
+    if ordered::block_around(address).is_some() {
+        return forward(STRAY_ADDRESS);
+    }
     if pools::block_around(address).is_some_and(|block| block.pool.is_carved) {
         static WARNING: Once = Once::new();
         WARNING.call_once(|| {
             process::say(format_args!(
-                "{call} needs the default strategy, bins: remove strategy from VRALLOC_CONF"
+                "{call} needs the default strategy, bins, and a block that has not overflowed: remove \
+                 strategy or overflow from VRALLOC_CONF"
             ));
         });
         return NOT_SUPPORTED;
@@ -70,27 +86,66 @@ pub fn export_whole(call: &str, address: usize, forward: impl FnOnce(usize) -> S
     export(address, forward)
 }
 
+/// Finding a stream-ordered block can be slow, and most questions do not need it.
+fn is_about_the_block(attribute: u32) -> bool {
+    matches!(attribute, P2P_TOKENS | BUFFER_ID | RANGE_START | RANGE_SIZE | POOL_HANDLE)
+}
+
 /// # Safety
 /// The driver has just written `attribute` to `data`.
-pub unsafe fn correct_attribute(block: &Block, attribute: u32, data: *mut c_void) {
+unsafe fn correct_attribute(vendor: &dyn Vendor, block: &Block, attribute: u32, data: *mut c_void) {
     match attribute {
         P2P_TOKENS | BUFFER_ID => mark(block),
         _ if block.pool.is_carved => {}
+        // SAFETY: the caller's promise.
+        _ => unsafe { correct_range(vendor, (block.address, block.requested), attribute, data) },
+    }
+}
+
+/// # Safety
+/// As for [`correct_attribute`].
+unsafe fn correct_ordered_attribute(
+    vendor: &dyn Vendor,
+    block: &OrderedBlock,
+    attribute: u32,
+    data: *mut c_void,
+) {
+    let range = (block.start(), block.range.requested_size);
+    match attribute {
+        P2P_TOKENS | BUFFER_ID => block.anchor(),
         // SAFETY: the caller's promise; the attribute is the size of a pointer.
-        RANGE_START => unsafe { data.cast::<usize>().write_unaligned(block.address) },
-        // SAFETY: the caller's promise. HIP may write no more than the low half.
-        RANGE_SIZE if block.pool.vendor.kind() == allocator::HIP => unsafe {
-            data.cast::<u32>().write_unaligned(block.requested as u32);
-        },
-        // SAFETY: the caller's promise; the attribute is the size of a pointer.
-        RANGE_SIZE => unsafe { data.cast::<usize>().write_unaligned(block.requested) },
-        _ => {}
+        POOL_HANDLE => unsafe { data.cast::<usize>().write_unaligned(block.pool_handle()) },
+        // SAFETY: the caller's promise.
+        _ => unsafe { correct_range(vendor, range, attribute, data) },
+    }
+}
+
+/// # Safety
+/// As for [`correct_attribute`].
+unsafe fn correct_range(
+    vendor: &dyn Vendor,
+    (start, bytes): (usize, usize),
+    attribute: u32,
+    data: *mut c_void,
+) {
+    // SAFETY: the caller's promise. Both are the size of a pointer, but of the size HIP may write no
+    // more than the low half.
+    unsafe {
+        match attribute {
+            RANGE_START => data.cast::<usize>().write_unaligned(start),
+            RANGE_SIZE if vendor.kind() == allocator::VRALLOC_HIP => {
+                data.cast::<u32>().write_unaligned(bytes as u32);
+            }
+            RANGE_SIZE => data.cast::<usize>().write_unaligned(bytes),
+            _ => {}
+        }
     }
 }
 
 /// # Safety
 /// If `forward` succeeds, it has written `count` `attributes` to the places in `data`.
 pub unsafe fn ask_attributes(
+    vendor: &dyn Vendor,
     count: u32,
     attributes: *const u32,
     data: *const *mut c_void,
@@ -104,7 +159,11 @@ pub unsafe fn ask_attributes(
         unsafe {
             let (attribute, data) = (*attributes.add(index), *data.add(index));
             if let Some(block) = &block {
-                correct_attribute(block, attribute, data);
+                correct_attribute(vendor, block, attribute, data);
+            } else if is_about_the_block(attribute)
+                && let Some(block) = ordered::block_around(address)
+            {
+                correct_ordered_attribute(vendor, &block, attribute, data);
             } else if asked != address
                 && attribute == HOST_POINTER
                 && data.cast::<usize>().read_unaligned() == asked
@@ -125,9 +184,15 @@ pub fn address_range(
 ) -> Status {
     let (address, block) = resolve(address);
     let status = forward(base.as_deref_mut(), size.as_deref_mut(), address);
-    if let Some(block) = block.filter(|block| status == SUCCESS && !block.pool.is_carved) {
-        base.into_iter().for_each(|base| *base = block.address);
-        size.into_iter().for_each(|size| *size = block.requested);
+    let range = match block {
+        Some(block) => (!block.pool.is_carved).then_some((block.address, block.requested)),
+        None => {
+            ordered::block_around(address).map(|block| (block.start(), block.range.requested_size))
+        }
+    };
+    if let Some((start, bytes)) = range.filter(|_| status == SUCCESS) {
+        base.into_iter().for_each(|base| *base = start);
+        size.into_iter().for_each(|size| *size = bytes);
     }
     status
 }
@@ -142,10 +207,11 @@ pub fn memory_info(
     let status = forward(free.as_deref_mut(), total.as_deref_mut());
     if let (SUCCESS, Some(free), Some(context)) = (status, free, vendor.current()) {
         pools::forget_destroyed();
-        let key = (vendor.kind(), context.device, Place::Device);
+        let key = (vendor.kind(), context.device, true);
         let mut pools = pools::all();
-        pools.retain(|pool| (pool.vendor.kind(), pool.context.device, pool.place) == key);
+        pools.retain(|pool| (pool.vendor.kind(), pool.context.device, pool.is_on_gpu()) == key);
         let cached: usize = pools.iter().map(|pool| pool.reclaimable_bytes()).sum();
+        let cached = cached + ordered::reclaimable_bytes(context.device);
         // Another thread may have cached more since the driver answered.
         *free = (*free + cached).min(total.map_or(usize::MAX, |total| *total));
     }

@@ -6,6 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use crate::allocator::Stats;
 use crate::options::Destination;
 use crate::process;
 
@@ -35,6 +36,38 @@ impl Usage {
         peak_held_bytes: 0,
         leaked_bytes: 0,
     };
+
+    /// For pools that serve stream-ordered calls at the same time.
+    pub fn add_pools(&mut self, pools: impl Iterator<Item = Stats>) {
+        let (mut live, mut held) = (0, 0);
+        for stats in pools {
+            self.allocations += stats.allocation.allocated;
+            self.frees += stats.allocation.freed;
+            self.driver_allocations += stats.num_device_alloc;
+            self.driver_frees += stats.num_device_free;
+            self.leaked_bytes += stats.requested_bytes.current;
+            live += stats.requested_bytes.peak;
+            held += stats.reserved_bytes.peak;
+        }
+        self.peak_live_bytes = self.peak_live_bytes.max(live);
+        self.peak_held_bytes = self.peak_held_bytes.max(held);
+    }
+
+    /// We will not hear of its last frees, so they are taken for granted.
+    pub fn add_released_pool(&mut self, mut stats: Stats) {
+        (stats.allocation.freed, stats.requested_bytes.current) = (stats.allocation.allocated, 0);
+        self.add_pools(std::iter::once(stats));
+    }
+
+    pub fn add(&mut self, other: &Usage) {
+        self.allocations += other.allocations;
+        self.frees += other.frees;
+        self.driver_allocations += other.driver_allocations;
+        self.driver_frees += other.driver_frees;
+        self.peak_live_bytes += other.peak_live_bytes;
+        self.peak_held_bytes += other.peak_held_bytes;
+        self.leaked_bytes += other.leaked_bytes;
+    }
 
     fn describe(&self) -> String {
         if self.allocations + self.passed == 0 {

@@ -1,5 +1,8 @@
 //! What the cache needs from CUDA or HIP, beyond what the allocator does for it.
 
+pub use crate::allocator::Memory;
+use crate::allocator::{self, Allocator, Device};
+
 /// A vendor's result code. These few are the same for both.
 pub type Status = i32;
 pub const SUCCESS: Status = 0;
@@ -34,12 +37,6 @@ pub struct Context {
     pub device: i32,
 }
 
-#[derive(Clone, Copy, Default)]
-pub struct Memory {
-    pub free: usize,
-    pub total: usize,
-}
-
 /// Methods act on the thread's context and go straight to the vendor's library.
 pub trait Vendor: Sync {
     /// As `vralloc.h` numbers it.
@@ -48,6 +45,8 @@ pub trait Vendor: Sync {
     fn check(&self) -> Result<(), String>;
     /// `None` if the thread has no context that works.
     fn current(&self) -> Option<Context>;
+    /// Tells the thread's contexts apart at little cost, until one of them ends.
+    fn context_handle(&self) -> usize;
     fn is_destroyed(&self, context: Context) -> bool;
     /// Runs `action` with `context` current.
     fn within(&self, context: Context, action: &mut dyn FnMut() -> Status) -> Status;
@@ -62,6 +61,10 @@ pub trait Vendor: Sync {
     fn exchange_capture_mode(&self, mode: &mut u32);
     fn stream_device(&self, stream: usize) -> Option<i32>;
 
+    /// The handles of the device's memory pools.
+    fn default_pool(&self, device: i32) -> Option<usize>;
+    fn current_pool(&self, device: i32) -> Option<usize>;
+
     fn memory(&self) -> Option<Memory>;
     fn allocate(&self, bytes: usize, is_pinned: bool) -> Result<usize, Status>;
     fn free(&self, address: usize, is_pinned: bool) -> Status;
@@ -72,6 +75,24 @@ pub trait Vendor: Sync {
     }
     /// Hides from the program a failure that we have dealt with.
     fn clear_error(&self) {}
+
+    /// The allocator, if it can serve that device, or why not.
+    fn allocator(&self, index: i32) -> Result<&'static Allocator, String> {
+        self.check()?;
+        let allocator = allocator::load()?;
+        if (allocator.gpu_kind)() != self.kind() {
+            // Asking for the device says best why not.
+            allocator.create_pool(Device { kind: self.kind(), index }, "")?;
+        }
+        Ok(allocator)
+    }
+
+    /// Waits for `stream`, and leaves captures intact.
+    fn synchronize_relaxed(&self, stream: usize) -> Status {
+        let mut status = SUCCESS;
+        self.relaxed(&mut || status = self.synchronize_stream(stream));
+        status
+    }
 
     /// Runs `action` in the mode in which allocating and freeing leave captures intact.
     fn relaxed(&self, action: &mut dyn FnMut()) {

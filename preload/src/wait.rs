@@ -22,6 +22,10 @@ pub fn note_hidden_contexts() {
     HAS_HIDDEN_CONTEXTS.store(true, Relaxed);
 }
 
+pub fn has_hidden_contexts() -> bool {
+    HAS_HIDDEN_CONTEXTS.load(Relaxed)
+}
+
 /// `context` can queue work, on the plain allocations of device `owner` if there is one.
 pub fn note_user(vendor: &dyn Vendor, context: Context, owner: Option<i32>) {
     process::note_use();
@@ -47,7 +51,7 @@ pub fn note_peer(vendor: &dyn Vendor, owner: i32) {
     {
         let kind = vendor.kind();
         let device = |index| allocator::Device { kind, index };
-        if (allocator.peer_enable)(device(context.device), device(owner)) != allocator::OK {
+        if (allocator.peer_enable)(device(context.device), device(owner)) != allocator::VRALLOC_OK {
             process::give_up(&allocator.error());
         }
     }
@@ -73,7 +77,7 @@ fn other_users(pool: &Pool) -> Vec<Context> {
 
 /// Whether a fence on the pool's context covers all work that may use its blocks.
 pub fn has_one_user(pool: &Pool) -> bool {
-    !HAS_HIDDEN_CONTEXTS.load(Relaxed) && other_users(pool).is_empty()
+    !has_hidden_contexts() && other_users(pool).is_empty()
 }
 
 /// Blocks until no queued work can use a block of `pool`. A failure is what the driver's free would
@@ -91,7 +95,7 @@ pub fn for_users(pool: &Pool) -> Status {
 
 fn for_context(vendor: &dyn Vendor, context: Context) -> Status {
     vendor.within(context, &mut || {
-        let may_synchronize = !HAS_HIDDEN_CONTEXTS.load(Relaxed);
+        let may_synchronize = !has_hidden_contexts();
         let synchronized =
             may_synchronize.then(|| capture::excluding(context, || vendor.synchronize()));
         synchronized.flatten().unwrap_or_else(|| probe(vendor))

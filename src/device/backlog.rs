@@ -65,6 +65,7 @@ pub fn empty_released_pools(parts: &Parts, indices: &[usize]) -> Result<Vec<Heap
     let left = indices.iter().map(|&index| parts.pools.heaps().open(index));
     let left: Vec<HeapId> = left
         .filter(|heap| heap.order() == Order::Orphan && heap.pool().is_released())
+        .filter(|heap| heap.pool().options().free_on_release)
         .map(|heap| heap.id())
         .collect();
     if left.is_empty() {

@@ -8,15 +8,15 @@ use std::sync::Arc;
 use super::describe::{RangeInfo, describe_block, find_block};
 use super::fencing::{self, Poll};
 use super::parts::Parts;
-use super::trim;
-use crate::driver::CaptureStatus;
+use super::{cache_cap, trim};
+use crate::driver::{CaptureStatus, Place};
 use crate::error::{Result, unless_exiting};
 use crate::heap::{FreeOrder, Notes, Order, StreamCheck};
 use crate::order::{Attachment, Capture, Hold, Stream};
 use crate::pools::{HeapGuard, HeapId, Slot};
 use crate::range::NodeId;
 use crate::sync::SpinGuard;
-use crate::units::{Address, StreamHandle};
+use crate::units::{Address, GRANULE, StreamHandle};
 
 /// Frees the block at `address` in heap `index`.
 #[inline(always)]
@@ -119,6 +119,7 @@ pub fn carefully(
     let (users, mut holds) = users_of(parts, index, address, order)?;
     let (mut heap, node) = find_block(parts, index, address)?;
     let info = announce.map(|_| describe_block(parts, &heap, node));
+    let is_small = heap.ranges()[node].len < GRANULE;
     let Notes { holds: of_graphs, has_overflowed, .. } = heap.end_block(node);
     holds.extend(of_graphs);
     let ended = Ended { heap: heap.id(), node, address, has_overflowed };
@@ -140,8 +141,10 @@ pub fn carefully(
     let contents = has_overflowed.then(|| pool.lock_contents());
     let Some(mut heap) = ended.reopen(parts) else { return Ok(()) };
     let is_poll_due = heap.release_ended(node, holds);
-    let is_overfull = trim::cache_excess(&heap) > 0;
-    let was_last_of_released = pool.is_released() && heap.counts().live_bytes() == 0;
+    let is_overfull = cache_cap::excess(&heap) > 0;
+    let may_pin = parts.memory.place() == Place::Device && is_small && cache_cap::is_audited(&heap);
+    let was_last_of_released =
+        pool.is_released() && pool.options().free_on_release && heap.counts().live_bytes() == 0;
     drop((heap, contents));
     if is_poll_due {
         fencing::poll_pending(parts, index, Poll::Thorough);
@@ -149,8 +152,11 @@ pub fn carefully(
     // The free has succeeded. What the driver refuses is offered again later.
     if is_overfull {
         let _ = trim::cache(parts, index, address);
-    } else if was_last_of_released && pool.strategy().has_pages() {
-        let _ = trim::released_heap(parts, index);
+    }
+    if (was_last_of_released && pool.strategy().has_pages())
+        || (may_pin && cache_cap::pins_too_much(&parts.pools.heaps().lock(index)))
+    {
+        let _ = trim::whole_heap(parts, index);
     }
     Ok(())
 }

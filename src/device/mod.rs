@@ -16,6 +16,7 @@
 mod allocate;
 mod attach;
 mod backlog;
+mod cache_cap;
 mod census;
 mod checkpoint;
 mod describe;
@@ -209,6 +210,17 @@ impl Device {
         trim::gently(&self.parts, keep)
     }
 
+    pub fn trim_finished(&self, pool: PoolId, keep: u64) -> Result<()> {
+        trim::finished(&self.parts, &*self.parts.pools.get(pool)?, keep)
+    }
+
+    /// About what a trim of the pool would give the driver.
+    pub fn reclaimable_bytes(&self, pool: PoolId) -> Result<u64> {
+        self.check_pool(pool)?;
+        let heaps = self.parts.pools.heaps_of(pool).into_iter();
+        Ok(heaps.map(|index| cache_cap::reclaimable(&self.parts.pools.heaps().lock(index))).sum())
+    }
+
     /// Whether a trim could give anything back, given time.
     pub fn has_idle_pages(&self) -> bool {
         trim::has_anything_to_give(&self.parts)
@@ -400,6 +412,14 @@ impl Device {
 
     pub fn reset_stats(&self, peaks: bool, sums: bool) {
         statistics::reset(&self.parts, peaks, sums);
+    }
+
+    pub fn reset_pool_stats(&self, id: PoolId, peaks: bool, sums: bool) -> Result<()> {
+        self.parts.pools.get(id).map(|pool| statistics::reset_pool(&self.parts, &pool, peaks, sums))
+    }
+
+    pub fn count_foreign_overflow(&self, change: i64) -> Result<()> {
+        overflow::count_foreign(&self.parts, &*self.parts.pools.get(self.default_pool()?)?, change)
     }
 
     /// Counts a request that has failed for good.

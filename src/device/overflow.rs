@@ -16,7 +16,7 @@ use crate::driver::host_memory;
 use crate::driver::system::warn;
 use crate::error::{Error, Result};
 use crate::heap::Order;
-use crate::memory::IdleHostPages;
+use crate::memory::{Budget, IdleHostPages};
 use crate::options::Limit;
 use crate::policy::tuning::UNUSABLE_TAIL;
 use crate::policy::{Effort, Strategy};
@@ -71,6 +71,24 @@ pub fn allocate(parts: &Parts, request: &Request) -> Result<Block> {
     }
 }
 
+/// Counts host pages that the caller makes for overflow itself, or has released.
+pub fn count_foreign(parts: &Parts, default_pool: &Pool, change: i64) -> Result<()> {
+    let count = || {
+        let _turn = parts.turns.alone();
+        parts.memory.host_pages().count_foreign(change)
+    };
+    // Idle host pages count towards the cap.
+    count().or_else(|_| {
+        parts.memory.release_idle_host_pages(IdleHostPages::ForOverflow)?;
+        count()
+    })?;
+    statistics::note_overflow(parts, default_pool);
+    if change > 0 {
+        warn_once(parts, default_pool.budget());
+    }
+    Ok(())
+}
+
 fn attempt(parts: &Parts, request: &Request, headroom: u64) -> Result<Supplied> {
     let route = route_for_overflow(parts, request)?;
     let reach = Reach { headroom, to_host: route.pool().strategy().has_pages() };
@@ -93,14 +111,14 @@ fn note_block(parts: &Parts, pool: &Pool, block: Block) -> Result<()> {
     }
     drop(heap);
     statistics::note_overflow(parts, pool);
-    warn_once(parts, pool);
+    warn_once(parts, pool.budget());
     Ok(())
 }
 
-fn warn_once(parts: &Parts, pool: &Pool) {
+fn warn_once(parts: &Parts, pool: &Budget) {
     static WARNED: Once = Once::new();
     WARNED.call_once(|| {
-        let cap = Size(parts.memory.host_pages().overflow_cap(pool.budget()));
+        let cap = Size(parts.memory.host_pages().overflow_cap(pool));
         warn(format_args!(
             "{} is out of memory, so blocks now overflow to the host, up to {cap}. Kernels reach that \
              part over the bus, 20 to 100 times more slowly, and the host cannot swap it out. The \

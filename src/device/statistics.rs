@@ -22,7 +22,9 @@ pub fn note_overflow(parts: &Parts, pool: &Pool) {
 }
 
 fn sample_off_device(parts: &Parts, budget: &Budget, indices: &[usize]) {
-    let (mut overflow, mut asleep) = (0, 0);
+    let is_devices = std::ptr::eq(budget, parts.memory.budget());
+    let foreign = if is_devices { parts.memory.host_pages().foreign_bytes() } else { 0 };
+    let (mut overflow, mut asleep) = (foreign, 0);
     for heap in indices.iter().map(|&index| parts.pools.heaps().lock(index)) {
         overflow += heap.extents().overflow_bytes();
         asleep += heap.extents().asleep_bytes();
@@ -90,29 +92,38 @@ fn read(parts: &Parts, account: &Account, budget: &Budget, indices: Vec<usize>) 
 /// Resets the figures of the device and of its pools.
 pub fn reset(parts: &Parts, peaks: bool, sums: bool) {
     let heaps = parts.pools.heaps();
-    let reset = |account: &Account, budget: &Budget, indices: &[usize]| {
-        sample_off_device(parts, budget, indices);
-        account.read(
-            |index| heaps.lock(index),
-            peaks,
-            |totals| {
-                budget.in_book(|book| {
-                    if peaks {
-                        book.reset_peaks();
-                    }
-                    if sums {
-                        book.reset_totals(totals);
-                    }
-                });
-            },
-        );
-    };
-    reset(heaps.account(), parts.memory.budget(), &Vec::from_iter(0..heaps.count()));
-    for pool in parts.pools.all() {
-        if let Some(account) = pool.account() {
-            reset(account, pool.budget(), &parts.pools.heaps_of(pool.id()));
-        }
+    let all = Vec::from_iter(0..heaps.count());
+    reset_account(parts, (heaps.account(), parts.memory.budget()), &all, peaks, sums);
+    for pool in parts.pools.all().iter().filter(|pool| pool.account().is_some()) {
+        reset_pool(parts, pool, peaks, sums);
     }
+}
+
+/// The default pool's figures are the device's.
+pub fn reset_pool(parts: &Parts, pool: &Pool, peaks: bool, sums: bool) {
+    let Some(account) = pool.account() else { return reset(parts, peaks, sums) };
+    reset_account(parts, (account, pool.budget()), &parts.pools.heaps_of(pool.id()), peaks, sums);
+}
+
+fn reset_account(
+    parts: &Parts,
+    (account, budget): (&Account, &Budget),
+    indices: &[usize],
+    peaks: bool,
+    sums: bool,
+) {
+    sample_off_device(parts, budget, indices);
+    let reset_book = |totals| {
+        budget.in_book(|book| {
+            if peaks {
+                book.reset_peaks();
+            }
+            if sums {
+                book.reset_totals(totals);
+            }
+        });
+    };
+    account.read(|index| parts.pools.heaps().lock(index), peaks, reset_book);
 }
 
 /// A small block that was kept whole counts as one hole.

@@ -8,17 +8,19 @@ use crossbeam_utils::Backoff;
 use super::fencing::{self, Poll};
 use super::parts::Parts;
 use super::returning::{passed_leftovers, returned, take_for_driver};
-use super::{draining, tidy};
+use super::{cache_cap, draining, tidy};
 use crate::error::Result;
 use crate::heap::{Idle, Looker, Order};
 use crate::memory::{Budget, IdleHostPages};
 use crate::order::Hold;
-use crate::policy::tuning::{GRAPH_NOTICE, PLAIN_FREE_WAIT, POLL_PAUSE, RELEASE_WAIT, TRIM_WAIT};
-use crate::policy::{Readiness, Reuse};
+use crate::policy::Readiness;
+use crate::policy::tuning::{
+    GRAPH_NOTICE, NEW_FENCE_WAIT, PLAIN_FREE_WAIT, POLL_PAUSE, RELEASE_WAIT, TRIM_WAIT,
+};
 use crate::pools::{HeapId, Pool, Slot};
 use crate::range::Stamp;
 use crate::stats::Counter;
-use crate::units::{Address, MAX_REQUEST, SizeClass, StreamHandle};
+use crate::units::{Address, StreamHandle};
 
 /// How long to wait for frees that the device has not passed yet.
 #[derive(Clone, Copy)]
@@ -103,40 +105,33 @@ pub fn gently(parts: &Parts, keep: u64) -> Result<()> {
     reclaim(parts, Goal::Device { keep }, Patience::OF_A_RELEASE)
 }
 
+/// Gives back what the device has finished with, until `pool` has at most `keep` bytes.
+pub fn finished(parts: &Parts, pool: &Pool, keep: u64) -> Result<()> {
+    let goal = Goal::Pool { pool, keep };
+    if goal.excess(parts) == 0 {
+        return Ok(());
+    }
+    reclaim(parts, goal, Patience { may_drain: false, ..Patience::of(NEW_FENCE_WAIT) })
+}
+
 /// Gives back what idle streams have finished with. The rest goes as later calls find it finished.
 pub fn released_pool(parts: &Parts, pool: &Pool) -> Result<()> {
     pool.budget().retire();
     parts.memory.release_idle_host_pages(IdleHostPages::OfPool(pool.budget()))?;
+    if !pool.options().free_on_release {
+        return Ok(());
+    }
     reclaim(parts, Goal::Pool { pool, keep: 0 }, Patience::OF_A_RELEASE)
 }
 
-/// The same for one heap of a released pool, which has just lost its last block.
-pub fn released_heap(parts: &Parts, heap: usize) -> Result<()> {
+/// The same for one heap: of a released pool, once it has lost its last block, or one that pins too much.
+pub fn whole_heap(parts: &Parts, heap: usize) -> Result<()> {
     reclaim(parts, Goal::Heap(heap), Patience::OF_A_RELEASE)
 }
 
-/// Follows a free of the block at `newest` that has left the heap with a [`cache_excess`].
+/// Follows a free of the block at `newest` that has left the heap with a [`cache_cap::excess`].
 pub fn cache(parts: &Parts, heap: usize, newest: Address) -> Result<()> {
     reclaim(parts, Goal::Cache { heap, newest }, Patience::of(PLAIN_FREE_WAIT))
-}
-
-/// How much more the heap has cached than its strategy allows.
-pub fn cache_excess(heap: &Slot) -> u64 {
-    let (held, options) = (heap.extents().bytes(), heap.pool().options());
-    match heap.strategy().reuse() {
-        _ if heap.order() == Order::Graph => 0,
-        Reuse::Split => 0,
-        Reuse::Never => held - heap.counts().live_bytes(),
-        Reuse::Whole => {
-            let longer =
-                |class| heap.ranges().holes(class, options.bin_largest.min(MAX_REQUEST) + 1);
-            let too_large =
-                SizeClass::BOTH.into_iter().flat_map(longer).map(|hole| heap.ranges()[hole].len);
-            (held - heap.counts().active_bytes())
-                .saturating_sub(options.bin_cache)
-                .max(too_large.sum())
-        }
-    }
 }
 
 /// Waits for the device, then gives back all memory and addresses, under live blocks too.
@@ -181,7 +176,7 @@ impl Goal<'_> {
                 let heap = parts.pools.heaps().lock(heap);
                 heap.extents().bytes() + heap.leftovers().bytes()
             }
-            Goal::Cache { heap, .. } => cache_excess(&parts.pools.heaps().open(heap)),
+            Goal::Cache { heap, .. } => cache_cap::excess(&parts.pools.heaps().open(heap)),
         }
     }
 

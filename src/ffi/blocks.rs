@@ -3,37 +3,15 @@
 use std::ffi::c_void;
 
 use super::arguments::{Output, address, check_flags, handle, pointer, read_sized};
-use super::device::vralloc_device;
-use super::pools::{pool_id, vralloc_pool};
-use super::status::{call, let_go, vralloc_status};
+use super::pools::pool_id;
+use super::status::{call, let_go};
+use super::types::{
+    VRALLOC_REQUEST_NO_OVERFLOW, VRALLOC_REQUEST_UNROUTED, vralloc_block, vralloc_device,
+    vralloc_request, vralloc_status,
+};
 use crate::allocator::{Allocator, Placement};
 use crate::device::{FreeOrder, PoolChoice};
 use crate::error::{Result, unless_exiting};
-
-/// Ignore the routes of the thread and the stream.
-pub const VRALLOC_REQUEST_UNROUTED: u32 = 1;
-/// Fail rather than overflow to the host.
-pub const VRALLOC_REQUEST_NO_OVERFLOW: u32 = 2;
-
-#[repr(C)]
-pub struct vralloc_block {
-    /// Aligned to at least 256 bytes.
-    pub ptr: *mut c_void,
-    /// The usable bytes: at least those asked for.
-    pub size: usize,
-    /// Never VRALLOC_GPU or VRALLOC_CURRENT, for zero bytes too.
-    pub device: vralloc_device,
-}
-
-/// Zero is the default of every field.
-#[repr(C)]
-pub struct vralloc_request {
-    pub struct_size: usize,
-    pub pool: vralloc_pool,
-    /// A power of two, up to 2 MiB.
-    pub alignment: usize,
-    pub flags: u32,
-}
 
 #[inline(always)]
 fn allocate(

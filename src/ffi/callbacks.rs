@@ -3,9 +3,9 @@
 use std::ffi::{CStr, c_char, c_void};
 
 use super::arguments::{Output, User, null, optional_text, pointer};
-use super::device::vralloc_device;
-use super::pools::{pool_number, vralloc_pool};
-use super::status::{call, let_go, vralloc_status};
+use super::pools::pool_number;
+use super::status::{call, let_go};
+use super::types::{vralloc_device, vralloc_pool, vralloc_status};
 use crate::allocator::{Event, Token};
 
 #[repr(C)]

@@ -4,29 +4,15 @@ use std::ffi::c_char;
 
 use super::arguments::{Output, text, text_array, write_array, write_sized};
 use super::process;
-use super::status::{call, guarded, vralloc_status};
+use super::status::{call, guarded};
+use super::types::{
+    VRALLOC_CUDA, VRALLOC_CURRENT, VRALLOC_GPU, VRALLOC_HIP, VRALLOC_HOST, VRALLOC_PINNED,
+    vralloc_device, vralloc_status,
+};
 use crate::allocator::{Allocator, Target};
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
 use crate::units::{DeviceId, Kind};
-
-/// CUDA or HIP, whichever is present.
-pub const VRALLOC_GPU: i32 = 0;
-pub const VRALLOC_CUDA: i32 = 1;
-pub const VRALLOC_HIP: i32 = 2;
-/// CPU memory, index 0. Any stream handle is accepted, and its work is always complete.
-pub const VRALLOC_HOST: i32 = 3;
-/// Page-locked CPU memory, index 0. A block is reused only after its streams are done with it.
-pub const VRALLOC_PINNED: i32 = 4;
-/// As an index: the calling thread's device.
-pub const VRALLOC_CURRENT: i32 = -1;
-
-#[repr(C)]
-#[derive(Clone, Copy)]
-pub struct vralloc_device {
-    pub kind: i32,
-    pub index: i32,
-}
 
 #[repr(C)]
 pub struct vralloc_device_info {

@@ -5,10 +5,10 @@ use std::os::unix::ffi::OsStrExt;
 
 use super::arguments::{null, optional_text, write_sized};
 use super::callbacks::tag_pointer;
-use super::device::vralloc_device;
-use super::pools::{pool_number, vralloc_pool};
+use super::pools::pool_number;
 use super::process;
-use super::status::{call, guarded, vralloc_status};
+use super::status::{call, guarded};
+use super::types::{vralloc_device, vralloc_pool, vralloc_status};
 use crate::allocator::Allocator;
 use crate::device::{Device, Holder};
 use crate::diagnostics::{Cause, Shortage};

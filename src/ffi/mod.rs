@@ -5,6 +5,8 @@
 //! condition of every function here, so they do not each repeat it.
 #![allow(unsafe_code, non_camel_case_types, clippy::missing_safety_doc)]
 
+pub mod types;
+
 pub mod status;
 
 pub mod device;

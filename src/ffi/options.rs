@@ -3,21 +3,10 @@
 use std::ffi::{c_char, c_int};
 
 use super::arguments::{array, optional_text, text, text_array, write_sized};
-use super::device::vralloc_device;
-use super::status::{call, vralloc_status};
+use super::status::call;
+use super::types::{vralloc_device, vralloc_option, vralloc_status};
 use crate::error::Error;
 use crate::options::{Limit, TABLE};
-
-#[repr(C)]
-pub struct vralloc_option {
-    pub struct_size: usize,
-    pub name: *const c_char,
-    pub help: *const c_char,
-    /// The value in force, as vralloc_configure would take it.
-    pub value: [c_char; 256],
-    /// Who set it: "default", "VRALLOC_CONF", "vralloc_configure" or "command line".
-    pub origin: *const c_char,
-}
 
 /// Applies options such as "strategy:segments,limit:20GiB" over those of the environment variable
 /// VRALLOC_CONF: all of them, or none if one is refused. Like vralloc_limit_set, a new limit stays

@@ -5,15 +5,12 @@ use std::ffi::{CStr, c_char, c_void};
 use super::arguments::{
     Output, address, array, check_flags, handle, optional_text, pointer, write_array, write_sized,
 };
-use super::device::vralloc_device;
-use super::stats::vralloc_stats;
-use super::status::{call, let_go, vralloc_status};
+use super::stats::what_to_reset;
+use super::status::{call, let_go};
+use super::types::{vralloc_device, vralloc_pool, vralloc_stats, vralloc_status};
 use crate::allocator::Allocator;
 use crate::device::{Device, PoolId};
 use crate::error::{Result, unless_exiting};
-
-/// A pool of one device, or 0 for no private pool. Ids are never reused.
-pub type vralloc_pool = u64;
 
 /// The pool is shared by graphs that are never replayed at the same time. Its blocks are reused in
 /// stream order, within and across captures, and its pages stay put until it is released and its
@@ -99,6 +96,41 @@ pub extern "C" fn vralloc_pool_trim(pool: vralloc_pool, keep_bytes: usize) -> vr
         on_pool(allocator, pool, |device, id| {
             unless_exiting(device.trim(Some(id), keep_bytes as u64)).map(drop)
         })
+    })
+}
+
+/// Like vralloc_pool_trim, but it does not wait for queued work, and keeps idle host pages.
+#[unsafe(no_mangle)]
+pub extern "C" fn vralloc_pool_trim_finished(
+    pool: vralloc_pool,
+    keep_bytes: usize,
+) -> vralloc_status {
+    let_go(|allocator| {
+        on_pool(allocator, pool, |device, id| {
+            unless_exiting(device.trim_finished(id, keep_bytes as u64)).map(drop)
+        })
+    })
+}
+
+/// About how much the driver's free memory would rise if the pool were trimmed to zero.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn vralloc_pool_reclaimable_get(
+    pool: vralloc_pool,
+    bytes: *mut usize,
+) -> vralloc_status {
+    call(|allocator| {
+        // SAFETY: the header's contract.
+        let bytes = unsafe { Output::new(bytes, "bytes") }?;
+        bytes.set(on_pool(allocator, pool, Device::reclaimable_bytes)? as usize)
+    })
+}
+
+/// Like vralloc_stats_reset, for one pool.
+#[unsafe(no_mangle)]
+pub extern "C" fn vralloc_pool_stats_reset(pool: vralloc_pool, what: u32) -> vralloc_status {
+    call(|allocator| {
+        let (peaks, sums) = what_to_reset(what)?;
+        on_pool(allocator, pool, |device, id| device.reset_pool_stats(id, peaks, sums))
     })
 }
 

@@ -1,43 +1,18 @@
 //! Looking at blocks and holes, and keeping pages in place.
 
-use std::ffi::{c_char, c_void};
+use std::ffi::c_void;
 
 use super::arguments::{address, null, pointer, write_sized};
 use super::callbacks::tag_pointer;
-use super::device::vralloc_device;
-use super::pools::{pool_number, vralloc_pool};
-use super::status::{call, let_go, vralloc_status};
+use super::pools::pool_number;
+use super::status::{call, let_go};
+use super::types::{
+    VRALLOC_RANGE_FREE, VRALLOC_RANGE_LIVE, VRALLOC_RANGE_PENDING, vralloc_device, vralloc_range,
+    vralloc_status,
+};
 use crate::allocator::Allocator;
 use crate::device::{Device, RangeInfo, RangeState};
 use crate::units::{SizeClass, Span};
-
-pub const VRALLOC_RANGE_LIVE: i32 = 1;
-/// Freed, but another stream or a graph may still use it.
-pub const VRALLOC_RANGE_PENDING: i32 = 2;
-pub const VRALLOC_RANGE_FREE: i32 = 3;
-
-/// A block or a hole.
-#[repr(C)]
-pub struct vralloc_range {
-    pub struct_size: usize,
-    pub ptr: *mut c_void,
-    pub size: usize,
-    pub requested_size: usize,
-    /// One of the VRALLOC_RANGE_ values.
-    pub state: i32,
-    pub device: vralloc_device,
-    pub pool: vralloc_pool,
-    pub stream: *mut c_void,
-    /// NULL, or valid for good.
-    pub tag: *const c_char,
-    /// The contiguous mapped addresses, or the plain driver allocation, around it.
-    pub segment: *mut c_void,
-    pub segment_size: usize,
-    /// It lies among the blocks of up to 1 MiB.
-    pub small_pool: bool,
-    /// It lies on mapped pages, not in a plain driver allocation.
-    pub on_pages: bool,
-}
 
 fn describe(allocator: &Allocator, range: &RangeInfo) -> vralloc_range {
     vralloc_range {

@@ -4,9 +4,8 @@ use std::ffi::c_void;
 use std::sync::LazyLock;
 
 use super::arguments::{Output, address, pointer, read_sized, write_sized};
-use super::blocks::vralloc_block;
-use super::device::vralloc_device;
-use super::status::{call, let_go, vralloc_status};
+use super::status::{call, let_go};
+use super::types::{vralloc_block, vralloc_device, vralloc_status};
 use crate::error::unless_exiting;
 use crate::sharing::{Sharing, Ticket};
 

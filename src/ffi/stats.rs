@@ -4,98 +4,13 @@ use std::ffi::{CString, c_char};
 use std::sync::LazyLock;
 
 use super::arguments::{Output, check_flags, read_sized, text, write_sized};
-use super::device::vralloc_device;
-use super::status::{call, guarded, vralloc_status};
-use crate::error::Error;
+use super::status::{call, guarded};
+use super::types::{
+    VRALLOC_RESET_PEAKS, VRALLOC_RESET_TOTALS, vralloc_device, vralloc_stat, vralloc_stats,
+    vralloc_status,
+};
+use crate::error::{Error, Result};
 use crate::stats::{Counter, Gauge, HostFigure, Share, Stat, Stats};
-
-/// Peaks restart from the current values.
-pub const VRALLOC_RESET_PEAKS: u32 = 1;
-/// Every `allocated`, `freed` and counter restarts from zero.
-pub const VRALLOC_RESET_TOTALS: u32 = 2;
-
-/// A quantity now, at its highest, and its rises and falls in all. It never changes.
-#[repr(C)]
-#[derive(Clone, Copy, Default)]
-pub struct vralloc_stat {
-    pub current: u64,
-    pub peak: u64,
-    pub allocated: u64,
-    pub freed: u64,
-}
-
-/// The quantities of vralloc_stats for one size class. It never changes.
-#[repr(C)]
-#[derive(Default)]
-pub struct vralloc_class_stats {
-    pub allocation: vralloc_stat,
-    pub requested_bytes: vralloc_stat,
-    pub allocated_bytes: vralloc_stat,
-    pub reserved_bytes: vralloc_stat,
-    pub active: vralloc_stat,
-    pub active_bytes: vralloc_stat,
-    pub segment: vralloc_stat,
-    pub inactive_split: vralloc_stat,
-    pub inactive_split_bytes: vralloc_stat,
-}
-
-#[repr(C)]
-#[derive(Default)]
-pub struct vralloc_stats {
-    pub struct_size: usize,
-    /// False, with all else zero, until the device is first allocated from.
-    pub initialized: bool,
-    /// The default strategy, pages, could not be had, and segments is used.
-    pub strategy_fallback: bool,
-    /// Live blocks.
-    pub allocation: vralloc_stat,
-    /// The bytes that they were asked with.
-    pub requested_bytes: vralloc_stat,
-    /// Their usable bytes.
-    pub allocated_bytes: vralloc_stat,
-    /// The device's memory that is held from the driver.
-    pub reserved_bytes: vralloc_stat,
-    /// Live blocks, and freed ones that another stream or a graph may still use.
-    pub active: vralloc_stat,
-    pub active_bytes: vralloc_stat,
-    /// Pages and plain driver allocations.
-    pub segment: vralloc_stat,
-    /// Holes that share a page or segment with a block. They are measured when statistics are
-    /// read, so their peaks and totals cover only those instants.
-    pub inactive_split: vralloc_stat,
-    pub inactive_split_bytes: vralloc_stat,
-    /// Blocks of up to 1 MiB.
-    pub small_pool: vralloc_class_stats,
-    pub large_pool: vralloc_class_stats,
-    /// Allocations that had to give back the cache and try again.
-    pub num_alloc_retries: u64,
-    pub num_ooms: u64,
-    /// Waits for a whole context.
-    pub num_sync_all_streams: u64,
-    /// Pages and plain allocations taken from the driver.
-    pub num_device_alloc: u64,
-    pub num_device_free: u64,
-    /// Mappings of new and moved pages.
-    pub page_maps: u64,
-    pub page_unmaps: u64,
-    pub page_moves: u64,
-    /// Times that a stream was made to wait, on the device, for freed memory.
-    pub stream_waits: u64,
-    /// Times that a calling thread waited for the device.
-    pub host_waits: u64,
-    /// UINT64_MAX for none.
-    pub limit_bytes: u64,
-    /// Host pages under blocks that did not fit on the device. They count as allocated, but not as
-    /// reserved.
-    pub overflow_bytes: u64,
-    pub peak_overflow_bytes: u64,
-    /// What sleeping pools need in order to wake. Their blocks still count as allocated.
-    pub asleep_bytes: u64,
-    /// All the host pages that are held for overflow and sleep, idle ones included.
-    pub host_bytes: u64,
-    /// The pool is asleep, or for a device its default pool.
-    pub asleep: bool,
-}
 
 /// The nine quantities of either struct, each with its gauge.
 macro_rules! gauges {
@@ -185,13 +100,19 @@ pub unsafe extern "C" fn vralloc_stats_get(
     call(|allocator| unsafe { write_sized(out, || Ok(allocator.stats(device.target()?)?.into())) })
 }
 
+/// Whether the peaks, and whether the totals.
+pub(super) fn what_to_reset(what: u32) -> Result<(bool, bool)> {
+    check_flags(what, VRALLOC_RESET_PEAKS | VRALLOC_RESET_TOTALS)?;
+    Ok((what & VRALLOC_RESET_PEAKS != 0, what & VRALLOC_RESET_TOTALS != 0))
+}
+
 /// Resets the statistics of a device and of its pools. `what` is one or both VRALLOC_RESET_ flags.
 #[unsafe(no_mangle)]
 pub extern "C" fn vralloc_stats_reset(device: vralloc_device, what: u32) -> vralloc_status {
     call(|allocator| {
-        check_flags(what, VRALLOC_RESET_PEAKS | VRALLOC_RESET_TOTALS)?;
+        let (peaks, sums) = what_to_reset(what)?;
         if let Some(device) = device.known(allocator)? {
-            device.reset_stats(what & VRALLOC_RESET_PEAKS != 0, what & VRALLOC_RESET_TOTALS != 0);
+            device.reset_stats(peaks, sums);
         }
         Ok(())
     })
@@ -211,6 +132,14 @@ pub unsafe extern "C" fn vralloc_stats_set_foreign(
         unsafe { read_sized(held, "held") }?.swap(&mut stats);
         device.find(allocator)?.set_foreign(&stats)
     })
+}
+
+/// Counts host memory that the caller is about to use in place of the device's, or with a negative
+/// change has given back, as overflow. Past the cap, or what the host can spare, it is refused with
+/// VRALLOC_OUT_OF_MEMORY.
+#[unsafe(no_mangle)]
+pub extern "C" fn vralloc_overflow_count(device: vralloc_device, change: i64) -> vralloc_status {
+    call(|allocator| device.find(allocator)?.count_foreign_overflow(change))
 }
 
 /// The name of a statistic in PyTorch's spelling, such as "allocated_bytes.all.peak"; NULL past

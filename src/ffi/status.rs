@@ -5,28 +5,13 @@ use std::ffi::{CString, c_char};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use super::process;
+use super::types::{
+    VRALLOC_DRIVER_ERROR, VRALLOC_INTERNAL_ERROR, VRALLOC_INVALID_ARGUMENT,
+    VRALLOC_INVALID_POINTER, VRALLOC_INVALID_STATE, VRALLOC_NO_DEVICE, VRALLOC_OK,
+    VRALLOC_OUT_OF_MEMORY, VRALLOC_OVERRUN, VRALLOC_UNSUPPORTED, vralloc_status,
+};
 use crate::allocator::Allocator;
 use crate::error::{Error, ErrorKind, Result};
-
-/// The outcome of a call. A call that fails writes no output and leaves live blocks intact.
-pub type vralloc_status = i32;
-
-pub const VRALLOC_OK: vralloc_status = 0;
-pub const VRALLOC_OUT_OF_MEMORY: vralloc_status = 1;
-/// A null output, a bad device kind or index, a mistyped option, and the like.
-pub const VRALLOC_INVALID_ARGUMENT: vralloc_status = 2;
-/// The pointer is not the start of a live block.
-pub const VRALLOC_INVALID_POINTER: vralloc_status = 3;
-/// The machine has no usable GPU of that kind.
-pub const VRALLOC_NO_DEVICE: vralloc_status = 4;
-/// The call is fine, but not now: too late for an option, a sleeping pool, a forked child.
-pub const VRALLOC_INVALID_STATE: vralloc_status = 5;
-pub const VRALLOC_UNSUPPORTED: vralloc_status = 6;
-pub const VRALLOC_DRIVER_ERROR: vralloc_status = 7;
-/// A fault in vralloc. Live blocks stay usable, but every later call fails.
-pub const VRALLOC_INTERNAL_ERROR: vralloc_status = 8;
-/// The program wrote past the end of a block. Only vralloc_guards_check returns this.
-pub const VRALLOC_OVERRUN: vralloc_status = 9;
 
 thread_local! {
     static MESSAGE: RefCell<CString> = RefCell::default();

@@ -3,16 +3,12 @@
 use std::ffi::c_void;
 
 use super::arguments::{check_flags, handle};
-use super::device::vralloc_device;
-use super::status::{call, let_go, vralloc_status};
+use super::status::{call, let_go};
+use super::types::{VRALLOC_STREAM_ANNOUNCES_CAPTURES, vralloc_device, vralloc_status};
 use crate::allocator::Allocator;
 use crate::device::Device;
 use crate::error::{Error, Result, unless_exiting};
 use crate::units::Kind;
-
-/// Every capture of the stream will lie between vralloc_capture_begin and vralloc_capture_end,
-/// so that the cached path need not ask the driver.
-pub const VRALLOC_STREAM_ANNOUNCES_CAPTURES: u32 = 1;
 
 fn with_streams(allocator: &Allocator, device: vralloc_device) -> Result<&Device> {
     let device = device.find(allocator)?;

@@ -6,10 +6,12 @@ use std::process::Command;
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use super::blocks::{vralloc_allocate, vralloc_block, vralloc_free};
-use super::device::{VRALLOC_HOST, vralloc_device};
+use super::blocks::{vralloc_allocate, vralloc_free};
 use super::process;
-use super::status::{VRALLOC_INTERNAL_ERROR, VRALLOC_OK, vralloc_last_error, vralloc_status};
+use super::status::vralloc_last_error;
+use super::types::{
+    VRALLOC_HOST, VRALLOC_INTERNAL_ERROR, VRALLOC_OK, vralloc_block, vralloc_device, vralloc_status,
+};
 use crate::allocator::Event;
 
 const IN_CHILD: &str = "VRALLOC_TEST_PANIC";

@@ -22,6 +22,10 @@ impl Extents {
         self.by_start.is_empty()
     }
 
+    pub fn count(&self) -> u64 {
+        self.by_start.len() as u64
+    }
+
     pub fn bytes(&self) -> u64 {
         self.bytes[0] + self.bytes[1]
     }

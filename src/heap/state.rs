@@ -277,7 +277,7 @@ impl Heap {
             let node = &self.ranges[block];
             !node.marked
                 && node.label.stream == self.stream.serial
-                && self.strategy.reuse() == Reuse::Split
+                && self.strategy.keeps_everything()
         })
     }
 

@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::ContextSource;
+use super::mapping::{Page, map_side_by_side};
 use crate::driver::Driver;
 use crate::driver::system::warn;
 use crate::error::Result;
@@ -51,6 +52,29 @@ impl Access {
         let mut devices = self.other_gpus();
         devices.push(self.device.index);
         devices
+    }
+
+    /// Maps `pages` in order from `start`, for all of those to use. A GPU that the driver refuses is
+    /// left out from now on, unless the program has asked for it.
+    pub(super) fn map(&self, start: Address, pages: &[Page]) -> Result<()> {
+        let (driver, own, devices) = (&*self.driver, self.device.index, self.devices());
+        let Err(error) = map_side_by_side(driver, start, pages, &devices) else { return Ok(()) };
+        let peers = self.peers();
+        let is_needed =
+            |&gpu: &u32| gpu == own || peers.iter().any(|peer| peer.handle.device == gpu);
+        let (needed, optional): (Vec<u32>, Vec<u32>) = devices.into_iter().partition(is_needed);
+        if optional.is_empty() || error.is_out_of_memory() {
+            return Err(error);
+        }
+        map_side_by_side(driver, start, pages, &needed)?;
+        let span = Span { start, len: pages.iter().map(|page| page.len).sum() };
+        for gpu in optional {
+            if let Err(cause) = driver.grant_access(span, &[own, gpu]) {
+                self.gpus.lock().retain(|&other| other != gpu);
+                warn(format!("gpu:{gpu} cannot use the new pages of {}: {cause}", self.device));
+            }
+        }
+        Ok(())
     }
 
     /// Opens the `mapped` pages, the imports and all future pages to `gpu`.

@@ -119,6 +119,8 @@ pub struct HostPages {
     device: u32,
     driver: Arc<dyn Driver>,
     budget: Arc<Budget>,
+    /// Stands for the pool of the host pages that the program has made itself.
+    foreign: Budget,
     homes: Mutex<AddressSpace>,
     idle: Mutex<BTreeMap<IdleKey, IdlePage>>,
 }
@@ -154,7 +156,8 @@ impl HostPages {
     ) -> HostPages {
         // Homes lie side by side, so they need far less room than pages that move.
         let homes = Mutex::new(AddressSpace::new(device_bytes / 8));
-        HostPages { device, driver, budget, homes, idle: Mutex::default() }
+        let foreign = Budget::new(u64::MAX);
+        HostPages { device, driver, budget, foreign, homes, idle: Mutex::default() }
     }
 
     /// The cap that applies to `pool`, and the bytes that count towards it.
@@ -200,6 +203,25 @@ impl HostPages {
             missing -= len;
         }
         outcome.inspect_err(|_| self.keep_idle(pool, context, &pages)).map(|()| pages)
+    }
+
+    /// Counts host pages that others make for overflow, or have released. No other thread takes
+    /// pages for overflow meanwhile.
+    pub fn count_foreign(&self, change: i64) -> Result<()> {
+        if self.foreign_bytes().checked_add_signed(change).is_none() {
+            return Err(Error::invalid_argument("more overflow is given back than was counted"));
+        }
+        let more = change.max(0) as u64;
+        if more > 0 {
+            self.check_cap(&self.foreign, Purpose::Overflow, more)?;
+            self.check_host(more)?;
+        }
+        self.count(&self.foreign, Purpose::Overflow, change);
+        Ok(())
+    }
+
+    pub fn foreign_bytes(&self) -> u64 {
+        self.foreign.in_book(|book| book.host_bytes())
     }
 
     /// The longest that is no longer than `most`.
@@ -314,6 +336,6 @@ impl HostPages {
     /// Whether the books agree, given the bytes of host pages that heaps have.
     pub(super) fn adds_up(&self, in_heaps: u64) -> bool {
         let idle: u64 = self.idle.lock().values().map(|idle| idle.page.page.len).sum();
-        in_heaps + idle == self.budget.in_book(|book| book.host_bytes())
+        in_heaps + idle + self.foreign_bytes() == self.budget.in_book(|book| book.host_bytes())
     }
 }

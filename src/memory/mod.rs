@@ -267,7 +267,7 @@ impl Memory {
             pages.extend(on_host.iter().map(HostPage::page));
             let _moving = (!moved.is_empty()).then(|| self.remapping.read());
             make_way()
-                .and_then(|()| map_side_by_side(driver, start, &pages, &self.access.devices()))
+                .and_then(|()| self.access.map(start, &pages))
                 .inspect_err(|_| release_pages(driver, &fresh))?;
             Ok(pages)
         })?;
@@ -295,7 +295,7 @@ impl Memory {
                 let pages: Vec<Page> = extents[..done].iter().filter_map(Extent::page).collect();
                 if done > 0 {
                     let start = extents[0].span.start;
-                    map_side_by_side(&*self.driver, start, &pages, &self.access.devices())?;
+                    self.access.map(start, &pages)?;
                 }
                 return Err(error);
             }

@@ -109,6 +109,8 @@ pub struct Values {
     pub bin_smallest: u64,
     pub bin_largest: u64,
     pub bin_cache: u64,
+    pub cache: u64,
+    pub free_on_release: bool,
     pub tracking: bool,
     pub tracking_step: u64,
     pub record: Option<OutputPath>,

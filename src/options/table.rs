@@ -136,6 +136,22 @@ pub const TABLE: &[Row] = &[
         show: |o| values::show_size(o.bin_cache),
     },
     Row {
+        c_name: c"cache",
+        default: "none",
+        scope: Scope::Pool,
+        help: c"For any strategy: the most freed memory to keep for each stream, with what queued work still uses. A free that passes it waits, and every free is slower.",
+        set: |o, text| values::size_or_none(text).map(|v| o.cache = v),
+        show: |o| values::show_size(o.cache),
+    },
+    Row {
+        c_name: c"free_on_release",
+        default: "true",
+        scope: Scope::Pool,
+        help: c"Whether a released pool gives its memory back by itself, or only to a trim or a shortage. Without pages, giving it back waits for the device.",
+        set: |o, text| values::boolean(text).map(|v| o.free_on_release = v),
+        show: |o| o.free_on_release.to_string(),
+    },
+    Row {
         c_name: c"tracking",
         default: "false",
         scope: Scope::Process,

@@ -52,6 +52,7 @@ pub struct Strategy {
     name: Name,
     has_pages: bool,
     reuse: Reuse,
+    keeps_everything: bool,
     bins: Option<Arc<BinSizes>>,
 }
 
@@ -67,6 +68,7 @@ impl Strategy {
             name,
             has_pages: name == Name::Pages,
             reuse,
+            keeps_everything: reuse == Reuse::Split && options.cache == u64::MAX,
             bins: (name == Name::Bins).then(bins),
         }
     }
@@ -84,6 +86,12 @@ impl Strategy {
     #[inline(always)]
     pub fn reuse(&self) -> Reuse {
         self.reuse
+    }
+
+    /// Whether no free ever has to give memory back.
+    #[inline(always)]
+    pub fn keeps_everything(&self) -> bool {
+        self.keeps_everything
     }
 
     /// `is_tight` gives up rounding that only serves reuse.

@@ -149,6 +149,12 @@ pub const PLAIN_FREE_WAIT: Duration = Duration::from_secs(1);
 pub const CONTEST_WAIT: Duration = Duration::from_secs(30);
 /// The driver reports a destroyed graph from a thread of its own, about 0.4 ms later.
 pub const GRAPH_NOTICE: Duration = Duration::from_millis(2);
+/// A new fence on an idle stream passes within this long.
+pub const NEW_FENCE_WAIT: Duration = Duration::from_micros(10);
+/// With more allocations than this, counting their granules would slow a query too much.
+pub const MOST_BLOCKS_AUDITED: u64 = 4096;
+/// So many frees can pin a few dozen granules more than the cap.
+pub const FEWEST_FREES_PER_AUDIT: u64 = 32;
 /// Between two polls of a long wait.
 pub const POLL_PAUSE: Duration = Duration::from_micros(50);
 

@@ -1,11 +1,12 @@
 //! One pool: its name, what it was made with, and what all its heaps share.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use super::family::Family;
 use crate::memory::Budget;
 use crate::options::Options;
+use crate::policy::tuning::FEWEST_FREES_PER_AUDIT;
 use crate::policy::{GrowthBudget, Strategy};
 use crate::stats::Account;
 use crate::sync::{Mutex, MutexGuard};
@@ -75,6 +76,7 @@ pub struct Pool {
     growth: Mutex<GrowthBudget>,
     contents: Mutex<()>,
     is_released: AtomicBool,
+    frees_until_audit: AtomicU64,
 }
 
 impl Pool {
@@ -93,6 +95,7 @@ impl Pool {
             budget: Arc::new(Budget::new(limit)),
             account: (kind != PoolKind::Default).then(Arc::default),
             family: Family::default(),
+            frees_until_audit: AtomicU64::new(FEWEST_FREES_PER_AUDIT),
             growth: Mutex::default(),
             contents: Mutex::default(),
             is_released: AtomicBool::new(false),
@@ -118,6 +121,15 @@ impl Pool {
 
     pub fn strategy(&self) -> &Strategy {
         &self.strategy
+    }
+
+    /// Counts a free. When this gives true, it does so next after `interval` more.
+    pub fn is_audit_due(&self, interval: u64) -> bool {
+        let is_due = self.frees_until_audit.fetch_sub(1, Ordering::Relaxed) == 1;
+        if is_due {
+            self.frees_until_audit.store(interval, Ordering::Relaxed);
+        }
+        is_due
     }
 
     pub fn budget(&self) -> &Arc<Budget> {

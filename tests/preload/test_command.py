@@ -20,6 +20,29 @@ def test_options_go_after_those_of_the_environment():
     assert outcome.output.split() == ["cache:2147483648,free:Async", "limit:50%,strategy:pages", f"libm.so.6:{PRELOAD}"]
 
 
+def test_one_flag_sets_jax_up():
+    names = ["XLA_PYTHON_CLIENT_ALLOCATOR", "XLA_PYTHON_CLIENT_PREALLOCATE"]
+    assert plain(COMMAND, "run", "--jax", "printenv", *names).output.split() == ["cuda_async", "false"]
+
+
+@pytest.mark.parametrize(
+    ("library", "advice", "taken"),
+    [
+        ("libc10_cuda.so", "VRALLOC_TORCH=1", {"VRALLOC_TORCH": 1}),
+        ("libc10_cuda.so", "backend:cudaMallocAsync", {"PYTORCH_ALLOC_CONF": "backend:cudaMallocAsync"}),
+        ("xla_cuda_plugin.so", "--jax", {"XLA_PYTHON_CLIENT_ALLOCATOR": "cuda_async"}),
+        ("libtensorflow_framework.so.2", "cuda_malloc_async", {"TF_GPU_ALLOCATOR": "cuda_malloc_async"}),
+    ],
+)
+def test_it_says_once_how_to_reach_a_framework_with_its_own_pool(churn, tmp_path, library, advice, taken):
+    plain("cc", "-shared", "-xc", "/dev/null", "-o", tmp_path / library)
+    loaded = {"LD_PRELOAD": tmp_path / library}
+    (hint,) = plain(COMMAND, "run", "--", *churn, **loaded).warnings
+    assert advice in hint
+    assert plain(COMMAND, "run", "--", *churn, **loaded, **taken).warnings == []
+    assert plain(COMMAND, "run", "--no-hints", "--", *churn, **loaded).warnings == []
+
+
 def test_arguments_stay_as_they_are():
     assert plain(COMMAND, "run", "--", "printf", "%s|", "a b", "$HOME", "--help", "").output == "a b|$HOME|--help||"
 
@@ -48,7 +71,13 @@ def test_children_that_start_elsewhere_write_to_the_same_file(tmp_path):
 
 @pytest.mark.parametrize(
     ("flag", "cause"),
-    [("--cache=lots", "size"), ("--summary='\",off", "quotes"), ("--summary=%x", "%h"), ("--free=never", "async")],
+    [
+        ("--cache=lots", "size"),
+        ("--summary='\",off", "quotes"),
+        ("--summary=%x", "%h"),
+        ("--free=never", "async"),
+        ("--overflow=lots", "lots"),
+    ],
 )
 def test_a_bad_option_stops_it_before_the_program(flag, cause):
     result = start(COMMAND, "run", flag, "--", "echo", "ran")

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from harness import COMMAND, PRELOAD, ROOT, plain, preloaded, unchanged
+from harness import COMMAND, PRELOAD, ROOT, plain, preloaded, start, unchanged
 
 PROGRAMS = Path(os.environ.get("VRALLOC_GPU_PROGRAMS", ROOT / "build/preload"))
 pytestmark = pytest.mark.skipif(not Path("/dev/nvidiactl").exists(), reason="needs an NVIDIA GPU")
@@ -22,6 +22,19 @@ BEHAVIOUR = [
     "errors",
     "failed_kernel",
     "other_kinds",
+    "reset",
+    "threads",
+]
+ORDERED = [
+    "order",
+    "other_frees",
+    "counters",
+    "threshold",
+    "pools",
+    "left_to_the_driver",
+    "captures",
+    "pointers",
+    "errors",
     "reset",
     "threads",
 ]
@@ -56,6 +69,17 @@ def test_frameworks(package):
 @pytest.mark.parametrize("scenario", BEHAVIOUR)
 def test_behaviour(scenario):
     unchanged(program("behaviour"), scenario)
+
+
+@pytest.mark.parametrize("scenario", ORDERED)
+def test_stream_ordered_calls(scenario):
+    unchanged(program("ordered"), scenario)
+
+
+@pytest.mark.parametrize("scenario", ["order", "threshold"])
+@pytest.mark.parametrize("runtime", ["shared", "per_thread"])
+def test_stream_ordered_calls_through_other_runtimes(runtime, scenario):
+    assert unchanged(program(f"ordered_{runtime}"), scenario).count("passed_through") == 0
 
 
 @pytest.mark.parametrize("importer", ["", PRELOAD])
@@ -95,6 +119,13 @@ def test_mpi(transport, how, strategy):
 @pytest.mark.parametrize("scenario", ["memory_info", "whole_card"])
 def test_alone_on_the_card(scenario):
     unchanged(program("behaviour"), scenario)
+
+
+@pytest.mark.parametrize("way", ["plain", "ordered", "own_pool"])
+def test_alone_overflow_lets_a_program_finish(way):
+    assert "gave 2" in start(program("full_card"), way).stdout
+    outcome = plain(COMMAND, "run", "--overflow", "16GiB", "--", program("full_card"), way)
+    assert outcome.output.endswith("= 1\n") and ["overflow to the host" in line for line in outcome.warnings] == [True]
 
 
 def test_alone_it_holds_little_more():

@@ -11,6 +11,7 @@ const OLDEST_VERSION: i32 = 12000;
 const INVALID_CONTEXT: Status = 201;
 const CONTEXT_IS_DESTROYED: Status = 709;
 const EVENT_DISABLE_TIMING: u32 = 2;
+const NEAREST_HOST_NODE: u32 = 134;
 
 imports! { LIBRARY;
     fn cuDriverGetVersion(version: &mut i32);
@@ -35,6 +36,9 @@ imports! { LIBRARY;
     fn cuMemcpyPeerAsync(
         to: usize, to_context: usize, from: usize, from_context: usize, bytes: usize, stream: usize
     );
+    fn cuDeviceGetAttribute(value: &mut i32, attribute: u32, device: i32);
+    fn cuDeviceGetDefaultMemPool(pool: &mut usize, device: i32);
+    fn cuDeviceGetMemPool(pool: &mut usize, device: i32);
     fn cuMemGetInfo_v2(free: &mut usize, total: &mut usize);
     fn cuMemAlloc_v2(address: &mut usize, bytes: usize);
     fn cuMemFree_v2(address: usize);
@@ -78,6 +82,13 @@ pub fn primary(device: i32) -> Option<usize> {
     exists.then_some(handle)
 }
 
+/// The host's memory node that is nearest to the device.
+pub fn host_node(device: i32) -> i32 {
+    let mut node = 0;
+    cuDeviceGetAttribute(&mut node, NEAREST_HOST_NODE, device);
+    node.max(0)
+}
+
 pub fn are_peers(device: i32, other: i32) -> bool {
     let mut can = 0;
     cuDeviceCanAccessPeer(&mut can, device, other) == SUCCESS && can != 0
@@ -95,7 +106,7 @@ pub fn copy_peer(
 
 impl Vendor for Cuda {
     fn kind(&self) -> i32 {
-        allocator::CUDA
+        allocator::VRALLOC_CUDA
     }
 
     fn check(&self) -> Result<(), String> {
@@ -114,6 +125,12 @@ impl Vendor for Cuda {
             && cuCtxGetId(handle, &mut id) == SUCCESS
             && cuCtxGetDevice(&mut device) == SUCCESS;
         works.then_some(Context { handle, id, device })
+    }
+
+    fn context_handle(&self) -> usize {
+        let mut handle = 0;
+        cuCtxGetCurrent(&mut handle);
+        handle
     }
 
     fn is_destroyed(&self, context: Context) -> bool {
@@ -163,6 +180,16 @@ impl Vendor for Cuda {
         let mut handle = 0;
         (cuStreamGetCtx(stream, &mut handle) == SUCCESS).then_some(())?;
         describe(handle).map(|context| context.device)
+    }
+
+    fn default_pool(&self, device: i32) -> Option<usize> {
+        let mut pool = 0;
+        (cuDeviceGetDefaultMemPool(&mut pool, device) == SUCCESS).then_some(pool)
+    }
+
+    fn current_pool(&self, device: i32) -> Option<usize> {
+        let mut pool = 0;
+        (cuDeviceGetMemPool(&mut pool, device) == SUCCESS).then_some(pool)
     }
 
     fn memory(&self) -> Option<Memory> {

@@ -75,6 +75,7 @@ unsafe fn substitute(
 
 /// Whether missing a call of it could break the program.
 fn is_essential(name: &[u8], version: i32) -> bool {
-    let mut essential = [super::memory::HOOKS, super::state::HOOKS, HOOKS].into_iter().flatten();
+    let tables = [super::memory::HOOKS, super::state::HOOKS, super::ordered::HOOKS, HOOKS];
+    let mut essential = tables.into_iter().flatten();
     essential.any(|hook| is_form_of(hook, name) && hook.since <= version)
 }

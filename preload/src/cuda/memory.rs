@@ -26,10 +26,10 @@ hooks! { crate::cuda::driver::LIBRARY;
     };
 
     fn cuMemFree_v2(address: usize) since 3020 => |forward| {
-        cache::free(&[Place::Device], address, forward)
+        cache::free(&Cuda, cache::ON_GPU, address, forward)
     };
     fn cuMemFreeHost(address: usize) since 2000 => |forward| {
-        cache::free(&[Place::Pinned], address, forward)
+        cache::free(&Cuda, &[Place::Pinned], address, forward)
     };
     fn cuMemFreeAsync(address: usize, stream: usize) since 11020 => |forward| {
         cache::free_on(&Cuda, address, stream, |address| forward(address, stream))
@@ -52,28 +52,24 @@ hooks! { crate::cuda::driver::LIBRARY;
     };
     fn cuPointerGetAttribute(data: *mut c_void, attribute: u32, address: usize) since 4000
     => |forward| {
-        queries::ask(address, |address| forward(data, attribute, address), |block| {
-            // SAFETY: the call has succeeded.
-            unsafe { queries::correct_attribute(block, attribute, data) };
-        })
+        let forward = |address| forward(data, attribute, address);
+        // SAFETY: the arguments are those of the call.
+        unsafe { queries::ask_attributes(&Cuda, 1, &attribute, &data, address, forward) }
     };
     fn cuPointerGetAttributes(
         count: u32, attributes: *const u32, data: *const *mut c_void, address: usize
     ) since 7000 => |forward| {
         let forward = |address| forward(count, attributes, data, address);
         // SAFETY: the arguments are those of the call.
-        unsafe { queries::ask_attributes(count, attributes, data, address, forward) }
+        unsafe { queries::ask_attributes(&Cuda, count, attributes, data, address, forward) }
     };
     fn cuPointerSetAttribute(value: usize, attribute: usize, address: usize) since 6000
     => |forward| {
-        queries::ask(address, |address| forward(value, attribute, address), queries::mark)
+        queries::export(address, |address| forward(value, attribute, address))
     };
 
     fn cuIpcGetMemHandle(handle: usize, address: usize) since 4010 => |forward| {
         queries::export_whole("cuIpcGetMemHandle", address, |address| forward(handle, address))
-    };
-    fn cuMemRetainAllocationHandle(handle: usize, address: usize) since 11000 => |forward| {
-        queries::export(address, |address| forward(handle, address))
     };
     fn cuMemGetHandleForAddressRange(
         handle: usize, address: usize, size: usize, kind: usize, flags: usize

@@ -4,12 +4,22 @@ mod copies;
 mod driver;
 mod lookup;
 mod memory;
+mod ordered;
 mod others;
+mod own_pages;
 mod state;
 
 use crate::hook::Hook;
 
 pub fn hooks() -> impl Iterator<Item = &'static Hook> {
-    let tables = [memory::HOOKS, state::HOOKS, copies::HOOKS, others::HOOKS, lookup::HOOKS];
+    let tables = [
+        memory::HOOKS,
+        state::HOOKS,
+        ordered::HOOKS,
+        own_pages::HOOKS,
+        copies::HOOKS,
+        others::HOOKS,
+        lookup::HOOKS,
+    ];
     tables.into_iter().flatten()
 }

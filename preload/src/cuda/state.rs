@@ -3,7 +3,7 @@
 use super::driver::{self, Cuda};
 use crate::hook::hooks;
 use crate::vendor::{SUCCESS, Status, or_per_thread};
-use crate::{cache, capture, pools, wait};
+use crate::{cache, capture, ordered, pools, wait};
 
 /// Runs `end`, which is sure to destroy the context `doomed`, and may destroy another: only the last
 /// release ends a primary context.
@@ -17,6 +17,7 @@ fn end_context(doomed: impl Fn() -> Option<usize>, end: impl FnOnce() -> Status)
             pool.give_back();
         }
     }
+    ordered::forget_streams(None);
     let status = end();
     pools::forget_destroyed();
     status

@@ -11,7 +11,7 @@ use crate::queries;
 type Out<'a> = Option<&'a mut usize>;
 
 /// Each of HIP's frees takes both.
-const ANY_PLACE: &[Place] = &[Place::Device, Place::Pinned];
+const ANY_PLACE: &[Place] = &[Place::Device, Place::Overflow, Place::Pinned];
 
 hooks! { crate::hip::runtime::LIBRARY;
     fn hipMalloc(out: Out, bytes: usize) => |forward| {
@@ -29,9 +29,9 @@ hooks! { crate::hip::runtime::LIBRARY;
         cache::allocate(&Hip, request, |out, bytes| forward(out, bytes, flags))
     };
 
-    fn hipFree(address: usize) => |forward| cache::free(ANY_PLACE, address, forward);
-    fn hipHostFree(address: usize) => |forward| cache::free(ANY_PLACE, address, forward);
-    fn hipFreeHost(address: usize) => |forward| cache::free(ANY_PLACE, address, forward);
+    fn hipFree(address: usize) => |forward| cache::free(&Hip, ANY_PLACE, address, forward);
+    fn hipHostFree(address: usize) => |forward| cache::free(&Hip, ANY_PLACE, address, forward);
+    fn hipFreeHost(address: usize) => |forward| cache::free(&Hip, ANY_PLACE, address, forward);
     fn hipFreeAsync(address: usize, stream: usize) => |forward| {
         cache::free_on(&Hip, address, stream, |address| forward(address, stream))
     };
@@ -55,27 +55,26 @@ hooks! { crate::hip::runtime::LIBRARY;
         queries::ask(address, |address| forward(attributes, address), |_| {})
     };
     fn hipPointerGetAttribute(data: *mut c_void, attribute: u32, address: usize) => |forward| {
-        queries::ask(address, |address| forward(data, attribute, address), |block| {
-            // SAFETY: the call has succeeded.
-            unsafe { queries::correct_attribute(block, attribute, data) };
-        })
+        let forward = |address| forward(data, attribute, address);
+        // SAFETY: the arguments are those of the call.
+        unsafe { queries::ask_attributes(&Hip, 1, &attribute, &data, address, forward) }
     };
     fn hipDrvPointerGetAttributes(
         count: u32, attributes: *const u32, data: *const *mut c_void, address: usize
     ) => |forward| {
         let forward = |address| forward(count, attributes, data, address);
         // SAFETY: the arguments are those of the call.
-        unsafe { queries::ask_attributes(count, attributes, data, address, forward) }
+        unsafe { queries::ask_attributes(&Hip, count, attributes, data, address, forward) }
     };
     fn hipPointerSetAttribute(value: usize, attribute: usize, address: usize) => |forward| {
-        queries::ask(address, |address| forward(value, attribute, address), queries::mark)
+        queries::export(address, |address| forward(value, attribute, address))
     };
 
     fn hipIpcGetMemHandle(handle: usize, address: usize) => |forward| {
         queries::export_whole("hipIpcGetMemHandle", address, |address| forward(handle, address))
     };
     fn hipMemRetainAllocationHandle(handle: usize, address: usize) => |forward| {
-        queries::export(address, |address| forward(handle, address))
+        queries::retain_page(address, |address| forward(handle, address))
     };
     fn hipMemGetHandleForAddressRange(
         handle: usize, address: usize, size: usize, kind: usize, flags: usize

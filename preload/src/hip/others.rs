@@ -8,8 +8,6 @@ wrapped_hooks! { crate::hip::runtime::LIBRARY, &Hip;
     pass_allocation hipMallocPitch(out, pitch, width, height);
     pass_allocation hipMemAllocPitch(out, pitch, width, height, element);
     pass_allocation hipMallocManaged(out, bytes, flags);
-    pass_allocation hipMallocAsync(out, bytes, stream);
-    pass_allocation hipMallocFromPoolAsync(out, bytes, pool, stream);
     pass_allocation hipMemCreate(out, bytes, properties, flags);
     pass_allocation hipMallocArray(out, format, width, height, flags);
     pass_allocation hipArrayCreate(out, shape);

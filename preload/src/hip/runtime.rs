@@ -14,6 +14,8 @@ imports! { LIBRARY;
     fn hipStreamSynchronize(stream: usize);
     fn hipStreamIsCapturing(stream: usize, status: &mut u32);
     fn hipThreadExchangeStreamCaptureMode(mode: &mut u32);
+    fn hipDeviceGetDefaultMemPool(pool: &mut usize, device: i32);
+    fn hipDeviceGetMemPool(pool: &mut usize, device: i32);
     fn hipMemGetInfo(free: &mut usize, total: &mut usize);
     fn hipMalloc(address: &mut usize, bytes: usize);
     fn hipFree(address: usize);
@@ -27,7 +29,7 @@ pub struct Hip;
 
 impl Vendor for Hip {
     fn kind(&self) -> i32 {
-        allocator::HIP
+        allocator::VRALLOC_HIP
     }
 
     /// The allocator itself refuses a runtime that is too old.
@@ -38,6 +40,10 @@ impl Vendor for Hip {
     fn current(&self) -> Option<Context> {
         let (handle, id, mut device) = (0, 0, 0);
         (hipGetDevice(&mut device) == SUCCESS).then_some(Context { handle, id, device })
+    }
+
+    fn context_handle(&self) -> usize {
+        self.current().map_or(usize::MAX, |context| context.device as usize)
     }
 
     /// A reset leaves no trace, so its hook forgets the device's pools beforehand.
@@ -87,6 +93,16 @@ impl Vendor for Hip {
         }
         let mut device = 0;
         (hipStreamGetDevice(stream, &mut device) == SUCCESS).then_some(device)
+    }
+
+    fn default_pool(&self, device: i32) -> Option<usize> {
+        let mut pool = 0;
+        (hipDeviceGetDefaultMemPool(&mut pool, device) == SUCCESS).then_some(pool)
+    }
+
+    fn current_pool(&self, device: i32) -> Option<usize> {
+        let mut pool = 0;
+        (hipDeviceGetMemPool(&mut pool, device) == SUCCESS).then_some(pool)
     }
 
     fn memory(&self) -> Option<Memory> {

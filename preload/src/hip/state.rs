@@ -3,7 +3,7 @@
 use super::runtime::Hip;
 use crate::hook::hooks;
 use crate::vendor::{SUCCESS, Vendor, or_per_thread};
-use crate::{cache, capture, pools, wait};
+use crate::{cache, capture, ordered, pools, wait};
 
 hooks! { crate::hip::runtime::LIBRARY;
     fn hipStreamBeginCapture(stream: usize, mode: usize) => |forward| {
@@ -36,6 +36,7 @@ hooks! { crate::hip::runtime::LIBRARY;
         if let Some(context) = Hip.current() {
             Hip.synchronize();
             pools::forget(|pool| pool.vendor.kind() == Hip.kind() && pool.context == context);
+            ordered::abandon(context.device);
         }
         forward()
     };

@@ -1,6 +1,6 @@
-"""A GPU memory allocator that PyTorch, CuPy, Numba and RMM can share.
+"""A GPU memory allocator that PyTorch, JAX, CuPy, Numba and RMM can share.
 
-Call `install()` of `vralloc.torch`, `vralloc.cupy`, `vralloc.numba` or `vralloc.rmm`.
+Call `install()` of `vralloc.torch`, `vralloc.jax`, `vralloc.cupy`, `vralloc.numba` or `vralloc.rmm`.
 Importing this package loads no library, touches no GPU and imports no framework.
 """
 
@@ -60,6 +60,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from vralloc import cupy as cupy
+    from vralloc import jax as jax
     from vralloc import numba as numba
     from vralloc import rmm as rmm
     from vralloc import torch as torch
@@ -68,7 +69,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> Any:
-        if name in ("torch", "cupy", "numba", "rmm"):
+        if name in ("torch", "jax", "cupy", "numba", "rmm"):
             return importlib.import_module(f"vralloc.{name}")
         if name == "__version__":
             return _c_api().version().decode()

@@ -8,15 +8,20 @@ MPIFLAGS ?= $(addprefix -I,$(shell mpicc --showme:incdirs)) $(addprefix -L,$(she
 BUILD = mkdir -p $(OUT) && $(NVCC) $(NVCCFLAGS) $< -o $@
 
 all: $(addprefix $(OUT)/,behaviour driver_api ipc cublas crowd thrust_loop thrust_loop_shared)
+all: $(addprefix $(OUT)/,ordered ordered_shared ordered_per_thread full_card)
 mpi: $(OUT)/mpi $(OUT)/mpi_linked
 .PHONY: all mpi
 
-$(OUT)/behaviour: LINK = -lcuda
+$(OUT)/behaviour $(OUT)/ordered $(OUT)/full_card: LINK = -lcuda
 $(OUT)/cublas: LINK = -lcublas
 $(OUT)/mpi: LINK = $(MPIFLAGS) -lmpi
 
 $(OUT)/%: %.cu common.cuh
 	$(BUILD) $(LINK)
+$(OUT)/ordered_shared: ordered.cu common.cuh
+	$(BUILD) -lcuda -cudart shared
+$(OUT)/ordered_per_thread: ordered.cu common.cuh
+	$(BUILD) -lcuda --default-stream per-thread
 $(OUT)/driver_api: driver_api.c
 	$(BUILD) -cudart none -lcuda
 $(OUT)/mpi_linked: mpi.cu common.cuh

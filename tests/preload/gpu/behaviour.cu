@@ -2,32 +2,11 @@
 #include <cuda.h>
 
 #include <cstring>
-#include <map>
-#include <string>
 #include <thread>
 
 #include "common.cuh"
 
-// Writes to `block`, and then to `done`, after about 0.1 seconds.
-__global__ void write_late(char *block, volatile int *done) {
-    for (int i = 0; i < 100; i++) __nanosleep(1000000);
-    *block = 1;
-    if (done) *done = 1;
-}
 __global__ void increment(char *block) { ++*block; }
-
-static cudaStream_t new_stream() {
-    cudaStream_t stream;
-    MUST(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
-    return stream;
-}
-
-static int *new_flag() {
-    int *flag;
-    MUST(cudaMallocHost(&flag, sizeof *flag));
-    *flag = 0;
-    return flag;
-}
 
 static void free_waits() {
     cudaStream_t slow = new_stream(), other = new_stream();
@@ -288,13 +267,9 @@ static void held() {
 }
 
 int main(int argc, char **argv) {
-#define SCENARIO(name) {#name, name}
-    std::map<std::string, void (*)()> scenarios = {
-        SCENARIO(free_waits), SCENARIO(other_frees_wait), SCENARIO(contexts), SCENARIO(captures),
-        SCENARIO(pointers),   SCENARIO(attributes),       SCENARIO(errors),   SCENARIO(failed_kernel),
-        SCENARIO(other_kinds), SCENARIO(reset),           SCENARIO(threads),  SCENARIO(memory_info),
-        SCENARIO(whole_card), SCENARIO(held)};
-    if (argc != 2 || !scenarios.count(argv[1])) return std::puts("name one scenario"), 2;
-    std::setvbuf(stdout, nullptr, _IOLBF, 0);
-    scenarios[argv[1]]();
+    return run_scenario(argc, argv,
+                        {SCENARIO(free_waits), SCENARIO(other_frees_wait), SCENARIO(contexts), SCENARIO(captures),
+                         SCENARIO(pointers), SCENARIO(attributes), SCENARIO(errors), SCENARIO(failed_kernel),
+                         SCENARIO(other_kinds), SCENARIO(reset), SCENARIO(threads), SCENARIO(memory_info),
+                         SCENARIO(whole_card), SCENARIO(held)});
 }

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
+#include <map>
+#include <string>
 #include <vector>
 
 constexpr size_t MiB = 1 << 20;
@@ -42,4 +44,33 @@ inline size_t free_memory() {
     size_t free, total;
     MUST(cudaMemGetInfo(&free, &total));
     return free;
+}
+
+// Writes to `block`, and then to `done`, after about 0.1 seconds.
+__global__ void write_late(char *block, volatile int *done) {
+    for (int i = 0; i < 100; i++) __nanosleep(1000000);
+    *block = 1;
+    if (done) *done = 1;
+}
+
+inline cudaStream_t new_stream() {
+    cudaStream_t stream;
+    MUST(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+    return stream;
+}
+
+inline int *new_flag() {
+    int *flag;
+    MUST(cudaMallocHost(&flag, sizeof *flag));
+    *flag = 0;
+    return flag;
+}
+
+#define SCENARIO(name) {#name, name}
+
+inline int run_scenario(int argc, char **argv, std::map<std::string, void (*)()> scenarios) {
+    if (argc != 2 || !scenarios.count(argv[1])) return std::puts("name one scenario"), 2;
+    std::setvbuf(stdout, nullptr, _IOLBF, 0);
+    scenarios[argv[1]]();
+    return 0;
 }

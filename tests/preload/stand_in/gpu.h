@@ -40,6 +40,19 @@ typedef struct { char bytes[64]; } ipc_handle;
   X(copy, cuMemcpyAsync, , 4000, hipMemcpyAsync, COPY_PARAMETERS) \
   X(synchronize, cuCtxSynchronize, , 2000, hipDeviceSynchronize, (void)) \
   X(create_stream, cuStreamCreate, , 2000, hipStreamCreateWithFlags, (void **, unsigned)) \
+  X(destroy_stream, cuStreamDestroy, _v2, 4000, hipStreamDestroy, (void *)) \
+  X(finish_stream, cuStreamSynchronize, , 2000, hipStreamSynchronize, (void *)) \
+  X(allocate_on, cuMemAllocAsync, , 11020, hipMallocAsync, (char **, size_t, void *)) \
+  X(allocate_from, cuMemAllocFromPoolAsync, , 11020, hipMallocFromPoolAsync, (char **, size_t, void *, void *)) \
+  X(free_on, cuMemFreeAsync, , 11020, hipFreeAsync, (void *, void *)) \
+  X(default_pool, cuDeviceGetDefaultMemPool, , 11020, hipDeviceGetDefaultMemPool, (void **, int)) \
+  X(choose_pool, cuDeviceSetMemPool, , 11020, hipDeviceSetMemPool, (int, void *)) \
+  X(create_pool, cuMemPoolCreate, , 11020, hipMemPoolCreate, (void **, const void *)) \
+  X(destroy_pool, cuMemPoolDestroy, , 11020, hipMemPoolDestroy, (void *)) \
+  X(read_pool, cuMemPoolGetAttribute, , 11020, hipMemPoolGetAttribute, (void *, int, void *)) \
+  X(set_pool, cuMemPoolSetAttribute, , 11020, hipMemPoolSetAttribute, (void *, int, void *)) \
+  X(trim_pool, cuMemPoolTrimTo, , 11020, hipMemPoolTrimTo, (void *, size_t)) \
+  X(open_pool, cuMemPoolSetAccess, , 11020, hipMemPoolSetAccess, (void *, const int *, size_t)) \
   X(begin_capture, cuStreamBeginCapture, _v2, 10010, hipStreamBeginCapture, (void *, int)) \
   X(end_capture, cuStreamEndCapture, , 10000, hipStreamEndCapture, (void *, void **))
 

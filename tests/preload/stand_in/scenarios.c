@@ -4,6 +4,7 @@
 #include <dlfcn.h>
 #include <pthread.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -274,6 +275,9 @@ static void holds_little_more(void) {
 static void scattered_blocks_are_not_kept(void) {
   enum { COUNT = 1024 };
   char *small[COUNT], *between[COUNT];
+  MUST(gpu.free(device_block(512)));
+  /* The small blocks would otherwise lie together, in gaps between earlier mappings. */
+  for (int i = 0; i < 8192; i++) mmap(NULL, 4096, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   for (int i = 0; i < COUNT; i++) small[i] = device_block(512), between[i] = device_block(MiB);
   for (int i = 0; i < COUNT; i++) MUST(gpu.free(small[i]) || gpu.free(between[i]));
   size_t small_kept = held() % MiB / 512;

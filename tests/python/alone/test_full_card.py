@@ -1,5 +1,7 @@
 """Tests that fill the card, so nothing else may run on it meanwhile."""
 
+import importlib.util
+
 import pytest
 
 import vralloc
@@ -43,3 +45,22 @@ def test_two_processes_each_take_most_of_the_card_in_turn_only_as_neighbours():
     run(take, VRALLOC_CONF="neighbours:true")
     vralloc.configure(neighbours=False)
     assert vralloc.memory_reserved() == 0
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="needs JAX")
+def test_jax_and_pytorch_each_use_most_of_the_card_in_turn():
+    code = """
+        import vralloc
+        vralloc.jax.install()
+        import jax, torch
+        count = int(0.7 * torch.cuda.mem_get_info()[1]) >> 30
+        for round_ in range(2):
+            arrays = [jax.numpy.full(1 << 28, round_ + 1.0) for _ in range(count)]
+            assert arrays[0][-1] == arrays[-1][0] == round_ + 1
+            del arrays
+            tensors = [torch.full((1 << 28,), round_ + 3.0, device="cuda") for _ in range(count)]
+            assert tensors[0][-1] == tensors[-1][0] == round_ + 3
+            del tensors
+        assert count << 30 <= vralloc.max_memory_allocated() < (count + 3) << 30
+    """
+    run(code, VRALLOC_TORCH=1)

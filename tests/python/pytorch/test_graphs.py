@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import time
 
 import pytest
 import torch
@@ -35,6 +36,19 @@ def test_a_dead_graphs_memory_comes_back():
     del output
     torch.cuda.empty_cache()
     assert bytes_in(pool) == 0 and torch.cuda.memory_reserved() < 32 * MIB
+
+
+@pytest.mark.stand_in
+def test_deleting_a_graph_does_not_wait_for_the_gpu():
+    driver, (graph, output) = ctypes.CDLL("libcuda.so.1"), capture_copy(filled(1))
+    frees = driver.stand_in_calls(b"cuMemFree")  # The driver's free waits.
+    del graph, output
+    torch.cuda.synchronize()
+    time.sleep(0.05)
+    mebibytes(300)
+    assert driver.stand_in_calls(b"cuMemFree") == frees
+    torch.cuda.empty_cache()
+    assert driver.stand_in_calls(b"cuMemFree") > frees
 
 
 def test_graphs_that_share_a_pool_share_temporaries():

@@ -50,10 +50,12 @@ def test_every_block_of_the_trace_lies_in_memory_that_the_trace_has_mapped(bysta
     Beside many tensors the history adds segments one by one, and seldom surveys them all.
     """
     small = [torch.empty(1, device="cuda") for _ in range(bystanders)]
+    older = [mebibytes(64), mebibytes(256), mebibytes(64)][::2]
     torch.cuda.memory._record_memory_history(context=None)
     mapped = {
         page for segment in torch.cuda.memory_snapshot() for page in pages(segment["address"], segment["total_size"])
     }
+    older.append(mebibytes(300))
     kept = [mebibytes(64) for _ in range(8)][::2]
     kept.append(mebibytes(200))
     torch.cuda.empty_cache()
@@ -64,6 +66,7 @@ def test_every_block_of_the_trace_lies_in_memory_that_the_trace_has_mapped(bysta
             mapped |= touched
         elif event["action"] == "segment_unmap":
             mapped -= touched
+            assert not any(touched & pages(each.data_ptr(), len(each)) for each in older[:2])
         elif event["action"] == "alloc":
             assert touched <= mapped
     assert len(small) == bystanders

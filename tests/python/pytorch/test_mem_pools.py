@@ -1,6 +1,8 @@
 """MemPool, with and without an allocator of its own."""
 
 import ctypes
+import os
+import sys
 
 import libraries
 import pytest
@@ -9,7 +11,7 @@ from releases import needs
 from tensors import bytes_in, filled, holds, limit_to, mebibytes
 
 import vralloc
-from processes import MIB
+from processes import MIB, run
 
 pytestmark = pytest.mark.device
 
@@ -66,6 +68,43 @@ def test_a_mem_pool_with_its_own_allocator(library):
     torch.cuda.synchronize()
     torch.cuda.empty_cache()
     assert live.value == 0 and torch.cuda.memory_allocated() == before == vralloc.memory_allocated()
+
+
+def test_a_pools_tensor_is_freed_during_a_capture_that_uses_it(source):
+    target, stream = mebibytes(4), torch.cuda.Stream()
+    with torch.cuda.use_mem_pool(pool := torch.cuda.MemPool(source)):
+        doomed = filled(3)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
+        target.copy_(doomed)
+        doomed.record_stream(stream)
+        del doomed
+    graph.replay()
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    assert holds(target, 3) and pool.use_count() == 1
+
+
+def test_sent_tensors_are_collected_beside_another_threads_snapshots(library):
+    code = f"""
+        import faulthandler, threading, libraries, torch
+        from tensors import mebibytes
+        faulthandler.dump_traceback_later(200, exit=True)
+        pool, kept = torch.cuda.MemPool(libraries.plug_in({library!r})), []
+        torch.cuda.memory._record_memory_history(context=None, max_entries=10)
+        def grow():
+            for _ in range(20):
+                handles = [mebibytes(1).untyped_storage()._share_cuda_() for _ in range(50)]
+                for handle in handles:
+                    torch.UntypedStorage._release_ipc_counter_cuda(*handle[4:6])
+                with torch.cuda.use_mem_pool(pool):
+                    kept.append(mebibytes(20))
+        (thread := threading.Thread(target=grow)).start()
+        while thread.is_alive():
+            torch.cuda.memory_snapshot()
+        assert len(kept) == 20 and torch.cuda.memory_allocated() <= 460 << 20
+    """
+    preload = f"libcuda.so.1 {os.environ.get('LD_PRELOAD', '')}"
+    run(code, VRALLOC_TORCH=1, PYTHONPATH=os.pathsep.join(sys.path), LD_PRELOAD=preload)
 
 
 def test_peaks_are_those_of_one_allocator(source):

@@ -221,7 +221,7 @@ class Blocks {
   }
 
   C10_NOINLINE vralloc_status free_with_care(void *ptr) {
-    if (forked) return VRALLOC_OK;
+    if (forked || Native::puts_off_free(ptr)) return VRALLOC_OK;
     const auto entry = ledger.take(ptr);
     const auto facts = entry ? std::optional(entry->block) : watched() ? facts_of(ptr) : std::nullopt;
     if (facts && history.enabled()) history.freeing(*facts);

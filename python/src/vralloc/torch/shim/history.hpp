@@ -192,8 +192,13 @@ class History {
     const auto first = first_ending_after(mapped, segment.start);
     const auto is_beyond = [&](const Mapping &other) { return other.start >= segment.end; };
     const auto last = std::find_if(first, mapped.cend(), is_beyond);
-    const std::vector<Mapping> before(first, last), now{segment};
-    mapped.insert(mapped.erase(first, last), segment);
+    const std::vector<Mapping> before(first, last);
+    std::vector<Mapping> now{segment};
+    if (!before.empty() && before.front().start < segment.start) {
+      now.insert(now.begin(), before.front())->end = segment.start;
+    }
+    if (!before.empty() && before.back().end > segment.end) now.emplace_back(before.back()).start = segment.end;
+    mapped.insert(mapped.erase(first, last), now.begin(), now.end());
     record_changes(device, before, now, stack);
   }
 

@@ -10,7 +10,6 @@
 
 #include <cstring>
 #include <map>
-#include <set>
 
 #include "common.hpp"
 
@@ -41,7 +40,7 @@ class Native {
     if (!started_) {
       allocator_->init(c10::cuda::device_count());
       for (auto &tracker : trackers_) allocator_->attachAllocatorTraceTracker(std::move(tracker));
-      for (const DeviceIndex device : captures_) mark_capture(*allocator_, device, true);
+      for (const auto &[device, count] : captures_) mark_capture(*allocator_, device, true);
       started_ = true;
     }
     return *allocator_;
@@ -58,11 +57,24 @@ class Native {
     share_limit(device);
     void *ptr = nullptr;
     try {
+      std::vector<void *> collected;
+      auto *const outer = std::exchange(put_off_, &collected);
+      const auto free_them = c10::make_scope_exit([&] {
+        put_off_ = outer;
+        for (void *const each : collected) allocator.load()->raw_deleter()(each);
+      });
       ptr = allocator_->raw_alloc_with_stream(bytes, stream);
     } catch (const c10::OutOfMemoryError &) {
     }
     report(device);
     return ptr;
+  }
+
+  // It collects sent tensors under its lock, and a free there would take the shim's locks in the
+  // wrong order. True if this thread is inside it, and will free `ptr` once it is out.
+  static bool puts_off_free(void *ptr) {
+    if (put_off_) put_off_->push_back(ptr);
+    return put_off_ != nullptr;
   }
 
   void free(void *ptr, DeviceIndex device) {
@@ -89,16 +101,18 @@ class Native {
     trackers_.push_back(std::move(tracker));
   }
 
+  // It must record no event inside a capture, so it hears when the first begins and the last ends.
   void capture_began(DeviceIndex device) {
     Lock lock(mutex_);
-    if (started_) return mark_capture(*allocator_, device, true);
-    captures_.insert(device);
+    if (++captures_[device] == 1 && started_) mark_capture(*allocator_, device, true);
   }
 
   void capture_ended(DeviceIndex device) {
     Lock lock(mutex_);
-    if (started_) return mark_capture(*allocator_, device, false);
-    if (const auto found = captures_.find(device); found != captures_.end()) captures_.erase(found);
+    const auto found = captures_.find(device);
+    if (found == captures_.end() || --found->second > 0) return;
+    captures_.erase(found);
+    if (started_) mark_capture(*allocator_, device, false);
   }
 
   void record_stream(const c10::DataPtr &data, c10::cuda::CUDAStream stream) {
@@ -149,13 +163,15 @@ class Native {
     return fractions_;
   }
 
+  static inline thread_local std::vector<void *> *put_off_ = nullptr;
+
   CUDAAllocator *const allocator_;
   std::mutex mutex_;
   std::atomic<bool> started_{false};
   std::map<DeviceIndex, double> fractions_;  // Of each device that it has allocated on.
   // What it must be told when it starts.
   std::vector<AllocatorTraceTracker> trackers_;
-  std::multiset<DeviceIndex> captures_;
+  std::map<DeviceIndex, int> captures_;
 };
 
 }  // namespace vralloc_torch

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <thread>
 
 #include "backing.hpp"
@@ -64,6 +65,7 @@ class Pools {
     const PoolChoice choice = retain_locked(id, backing, false);
     if (choice.native) native_.start().beginAllocateToPool(device_, id, filter);
     check(vralloc_capture_begin(gpu(device_)));
+    if (!kMarksCaptures) native_.capture_began(device_);
     routes_.push_back({choice, std::move(filter), std::this_thread::get_id()});
     route_count_ = routes_.size();
   }
@@ -75,6 +77,7 @@ class Pools {
     routes_.erase(route);
     route_count_ = routes_.size();
     check(vralloc_capture_end(gpu(device_)));
+    if (!kMarksCaptures) native_.capture_ended(device_);
     if (native) native_.start().endAllocateToPool(device_, id);
   }
 
@@ -174,9 +177,11 @@ class Pools {
   PoolChoice retain_locked(MempoolId_t id, Backing backing, bool is_mem_pool) {
     if (!pools_.count(id) && backing == Backing::kNative) pools_[id].choice = {id, 0, true};
     if (!pools_.count(id)) {
-      const char *const options = backing == Backing::kPlain ? "strategy:segments,overflow:none" : nullptr;
+      std::string options = backing == Backing::kPlain ? "strategy:segments,overflow:none" : "";
+      // A plain free waits for the whole GPU, which PyTorch does not when a graph is deleted.
+      if (backing == Backing::kPlain && !is_mem_pool) options += ",free_on_release:false";
       vralloc_pool handle = 0;
-      check(vralloc_pool_create(gpu(device_), options, VRALLOC_POOL_GRAPHS, &handle));
+      check(vralloc_pool_create(gpu(device_), options.c_str(), VRALLOC_POOL_GRAPHS, &handle));
       pools_[id].choice = {id, handle, false, is_mem_pool};
       ids_[handle] = id;
       if (backing != Backing::kPlain) choose_leader(handle, !is_mem_pool);

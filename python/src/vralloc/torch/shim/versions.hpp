@@ -97,9 +97,17 @@ inline void forbid_splitting(CUDAAllocator &native, DeviceIndex device, MempoolI
   WHERE_PRESENT(native, setNoSplit(device, pool));  // 2.10
 }
 
-inline void mark_capture(CUDAAllocator &native, DeviceIndex device, bool begins) {  // 2.13
-  if (begins) WHERE_PRESENT(native, markCaptureBegin(device));
-  if (!begins) WHERE_PRESENT(native, markCaptureEnd(device));
+// Without that call, PyTorch's allocator takes any route to a pool for a capture.
+constexpr bool kMarksCaptures = TORCH_HAS_markCaptureBegin;  // 2.13
+
+inline void mark_capture(CUDAAllocator &native, DeviceIndex device, bool begins) {
+#if TORCH_HAS_markCaptureBegin
+  begins ? native.markCaptureBegin(device) : native.markCaptureEnd(device);
+#else
+  constexpr MempoolId_t kUnused{0, ~0ull};
+  if (begins) return native.beginAllocateToPool(device, kUnused, [](cudaStream_t) { return false; });
+  native.endAllocateToPool(device, kUnused);
+#endif
 }
 
 // Snapshots and statistics

@@ -1,0 +1,137 @@
+//! The allocator's pool that serves in place of one of the driver's memory pools.
+//!
+//! The driver's pool stays. It checks the program's settings, answers questions about them, and
+//! serves what we pass on.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use crate::allocator::{self, Allocator, Device, Range, Stats, VRALLOC_RESET_PEAKS};
+use crate::anchors::Anchors;
+use crate::fullness::Fullness;
+use crate::options::Options;
+use crate::vendor::Vendor;
+
+/// The driver rounds a pool's maximum size up to this.
+const DRIVER_STEP: usize = 32 << 20;
+
+/// The two quantities that a pool counts, now and at their highest.
+#[derive(Clone, Copy)]
+pub enum Quantity {
+    Reserved,
+    Used,
+}
+
+pub struct OrderedPool {
+    pub allocator: &'static Allocator,
+    pub device: Device,
+    pub id: u64,
+    cache_bytes: usize,
+    fullness: Fullness,
+    /// The allocator resets both peaks at once, so the other one is kept here.
+    earlier_peaks: [AtomicU64; 2],
+    anchors: Anchors,
+}
+
+impl OrderedPool {
+    /// `most` is the pool's maximum size, or zero.
+    pub fn new(
+        vendor: &dyn Vendor,
+        index: i32,
+        most: usize,
+        options: &Options,
+    ) -> Result<Self, String> {
+        let (allocator, device) = (vendor.allocator(index)?, Device { kind: vendor.kind(), index });
+        let memory = allocator.memory(device).ok_or_else(|| allocator.error())?;
+        let mut settings = "strategy:auto,cache:none".to_owned();
+        if (1..memory.total).contains(&most) {
+            // The program counts on running out there.
+            settings += &format!(",limit:{},overflow:none", most.next_multiple_of(DRIVER_STEP));
+        }
+        let fullness = Fullness::new(memory);
+        Ok(Self {
+            allocator,
+            device,
+            id: allocator.create_pool(device, &settings)?,
+            cache_bytes: options.cache_bytes.map_or(fullness.small_share(), |bytes| bytes as usize),
+            fullness,
+            earlier_peaks: Default::default(),
+            anchors: Anchors::default(),
+        })
+    }
+
+    pub fn stats(&self) -> Stats {
+        self.allocator.stats(self.id)
+    }
+
+    pub fn has_segment_under(&self, address: usize) -> bool {
+        let stats = self.stats();
+        stats.page_maps == 0
+            && stats.reserved_bytes.current > 0
+            && self.allocator.holds(self.device, self.id, address)
+    }
+
+    /// Now, and at its highest.
+    pub fn figures(&self, quantity: Quantity) -> (u64, u64) {
+        let stats = self.stats();
+        let stat = match quantity {
+            Quantity::Reserved => stats.reserved_bytes,
+            Quantity::Used => stats.requested_bytes,
+        };
+        (stat.current, stat.peak.max(self.earlier_peaks[quantity as usize].load(Relaxed)))
+    }
+
+    pub fn reset_peak(&self, quantity: Quantity) {
+        for each in [Quantity::Reserved, Quantity::Used] {
+            self.earlier_peaks[each as usize].store(self.figures(each).1, Relaxed);
+        }
+        (self.allocator.pool_stats_reset)(self.id, VRALLOC_RESET_PEAKS);
+        self.earlier_peaks[quantity as usize].store(0, Relaxed);
+    }
+
+    /// Like the driver's trim, it waits for no queued work.
+    pub fn trim(&self, keep: usize) {
+        (self.allocator.pool_trim_finished)(self.id, keep);
+    }
+
+    /// The driver would now give back all that is idle, and pay for it at the next allocation.
+    pub fn trim_to_cache(&self) {
+        let stats = self.stats();
+        let idle = allocator::idle_bytes(&stats);
+        if idle == 0 {
+            return;
+        }
+        self.fullness.review(0, || self.allocator.memory(self.device));
+        let cache = if self.fullness.is_nearly_full() { 0 } else { self.cache_bytes };
+        if idle > cache {
+            self.trim(stats.allocated_bytes.current as usize + cache);
+        }
+    }
+
+    /// Says whether it had anything to give. It waits for pending frees.
+    pub fn give_back(&self) -> bool {
+        let has_cache = self.allocator.reclaimable_bytes(self.id) != 0;
+        if has_cache {
+            (self.allocator.pool_trim)(self.id, 1);
+        }
+        has_cache
+    }
+
+    pub fn anchor(&self, block: &Range) {
+        self.anchors.add(self.allocator, block.ptr as usize, block.size);
+    }
+
+    /// No work uses them.
+    pub fn free_all_blocks(&self) {
+        self.allocator.visit(self.device, self.id, |range| {
+            if range.state == allocator::VRALLOC_RANGE_LIVE {
+                (self.allocator.free_idle)(range.ptr as usize);
+            }
+        });
+    }
+
+    /// Its live blocks stay valid.
+    pub fn release(&self) {
+        self.anchors.remove_all(self.allocator);
+        (self.allocator.pool_release)(self.id);
+    }
+}

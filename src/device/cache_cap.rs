@@ -1,0 +1,70 @@
+//! How much freed memory a heap may keep, by its strategy and the option `cache`.
+
+use std::collections::BTreeSet;
+
+use crate::heap::{Idle, Looker, Order};
+use crate::policy::Reuse;
+use crate::policy::tuning::{FEWEST_FREES_PER_AUDIT, MOST_BLOCKS_AUDITED};
+use crate::pools::Slot;
+use crate::range::State;
+use crate::units::{GRANULE, MAX_REQUEST, SizeClass};
+
+/// Those that queued work may still use included.
+fn freed_bytes(heap: &Slot) -> u64 {
+    heap.extents().bytes() - heap.counts().live_bytes()
+}
+
+/// How much more the heap has cached than it may.
+pub fn excess(heap: &Slot) -> u64 {
+    let options = heap.pool().options();
+    let above_cap = freed_bytes(heap).saturating_sub(options.cache);
+    match heap.strategy().reuse() {
+        _ if heap.order() == Order::Graph => 0,
+        Reuse::Split if above_cap == 0 => 0,
+        Reuse::Split => reclaimable(heap).saturating_sub(options.cache),
+        Reuse::Never => freed_bytes(heap),
+        Reuse::Whole => {
+            let longer =
+                |class| heap.ranges().holes(class, options.bin_largest.min(MAX_REQUEST) + 1);
+            let too_large =
+                SizeClass::BOTH.into_iter().flat_map(longer).map(|hole| heap.ranges()[hole].len);
+            let finished = heap.extents().bytes() - heap.counts().active_bytes();
+            finished.saturating_sub(options.bin_cache).max(too_large.sum()).max(above_cap)
+        }
+    }
+}
+
+/// The driver packs small allocations into granules, so a few cached ones can pin more than the cap.
+pub fn is_audited(heap: &Slot) -> bool {
+    heap.strategy().reuse() == Reuse::Whole && heap.pool().options().cache != u64::MAX
+}
+
+/// Follows a small free. It looks only after a number of those in proportion to the cost.
+pub fn pins_too_much(heap: &Slot) -> bool {
+    heap.pool().is_audit_due((heap.extents().count() / 4).max(FEWEST_FREES_PER_AUDIT))
+        && in_granules(heap) > heap.pool().options().cache
+}
+
+/// About what the driver would get back from a trim of the heap.
+pub fn reclaimable(heap: &Slot) -> u64 {
+    match heap.strategy().reuse() {
+        _ if freed_bytes(heap) == 0 => 0,
+        Reuse::Split => Idle::find_all(heap, Looker::Driver).map(|idle| idle.span.len).sum(),
+        _ if heap.extents().count() > MOST_BLOCKS_AUDITED => freed_bytes(heap),
+        _ => in_granules(heap),
+    }
+}
+
+/// The cached allocations, with the small ones as the granules that no live one shares.
+fn in_granules(heap: &Slot) -> u64 {
+    let (mut live, mut cached, mut large_bytes) = (BTreeSet::new(), BTreeSet::new(), 0);
+    for node in heap.ranges().walk().map(|(_, id)| &heap.ranges()[id]) {
+        match (node.state == State::Live, node.len < GRANULE) {
+            (true, true) => _ = live.insert(node.start.0 / GRANULE),
+            (false, true) => _ = cached.insert(node.start.0 / GRANULE),
+            (false, false) => large_bytes += node.len,
+            (true, false) => {}
+        }
+    }
+    large_bytes + cached.difference(&live).count() as u64 * GRANULE
+}

@@ -1,0 +1,57 @@
+"""The scenarios of stand_in/ordered.c: the stream-ordered calls, and overflow."""
+
+import pytest
+from harness import COMMAND, plain, preloaded, start, unchanged
+from test_stand_ins import CUDA, HIP, only_cuda
+
+
+@pytest.fixture(params=CUDA + HIP)
+def program(request, build):
+    driver, entrance = request.param.split()
+    return [build("ordered.c", driver), entrance]
+
+
+@pytest.mark.parametrize("scenario", ["counters", "pools", "mistakes", "streams_end", "threads"])
+def test_pools_keep_their_meaning(program, scenario, request):
+    is_hip = request.node.callspec.params["program"] in HIP
+    passed = unchanged(*program, scenario, STAND_IN_LAG=4).count("passed_through")
+    # One is made in a capture, and on HIP a reset ends the service.
+    assert passed == (scenario == "mistakes") or (scenario == "streams_end" and is_hip)
+
+
+def test_what_cannot_be_served_faithfully_goes_to_the_driver(program):
+    outcome = unchanged(*program, "left_to_the_driver")
+    assert (outcome.count("allocations"), outcome.count("passed_through")) == (1, 2)
+
+
+@pytest.mark.parametrize("scenario", ["order", "what_is_kept"])
+def test_what_only_a_real_pool_does(program, scenario):
+    assert preloaded(*program, scenario).warnings == []
+
+
+@only_cuda
+def test_a_peer_is_given_access(program):
+    assert preloaded(*program, "peers").warnings == []
+
+
+@only_cuda
+def test_plain_blocks_on_pages_are_told_from_ordered_ones(program):
+    unchanged(*program, "threads", VRALLOC_CONF="strategy:pages")
+
+
+def test_it_can_be_turned_off(program):
+    outcome = plain(COMMAND, "run", "--summary", "--async", "pass", "--", *program, "counters")
+    assert (outcome.count("allocations"), outcome.count("passed_through")) == (0, 3)
+
+
+@only_cuda
+@pytest.mark.parametrize("way", ["plain", "ordered", "own_pages"])
+def test_overflow_lets_a_program_finish(program, way):
+    assert start(COMMAND, "run", "--", *program, f"overflow_{way}").returncode == 1
+    (warning,) = plain(COMMAND, "run", "--overflow", "2 GiB", "--", *program, f"overflow_{way}").warnings
+    assert "overflow to the host, up to 2.00 GiB" in warning
+
+
+def test_overflow_on_hip_says_why_not(build):
+    result = start(COMMAND, "run", "--overflow=2GiB", "--", build("ordered.c", "hip7"), "linked", "counters")
+    assert result.returncode == 0 and "needs host pages" in result.stderr
