@@ -275,13 +275,12 @@ static void holds_little_more(void) {
 static void scattered_blocks_are_not_kept(void) {
   enum { COUNT = 1024 };
   char *small[COUNT], *between[COUNT];
-  MUST(gpu.free(device_block(512)));
-  /* The small blocks would otherwise lie together, in gaps between earlier mappings. */
-  for (int i = 0; i < 8192; i++) mmap(NULL, 4096, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   for (int i = 0; i < COUNT; i++) small[i] = device_block(512), between[i] = device_block(MiB);
   for (int i = 0; i < COUNT; i++) MUST(gpu.free(small[i]) || gpu.free(between[i]));
-  size_t small_kept = held() % MiB / 512;
-  CHECK(small_kept <= 100);
+  size_t pinned = 0, last = 0; /* Some lie side by side, in gaps between other mappings. */
+  for (int i = 0; i < COUNT; i++)
+    if (msync(small[i], 1, MS_ASYNC) == 0 && (size_t)small[i] >> 21 != last) pinned++, last = (size_t)small[i] >> 21;
+  CHECK(pinned <= 50);
 }
 
 static void nearly_full(void) {
