@@ -21,7 +21,7 @@ ALLOCATORS = {
     # It takes a share of the card at once, so it starts last. The others need the rest.
     "default": {},
 }
-LAYERS, WIDTH, HEADS, BATCH = 8, 1024, 16, 12
+LAYERS, WIDTH, HEADS, BATCH = 8, 1024, 16, 4
 LENGTHS = (384, 256, 640, 512, 896)
 
 

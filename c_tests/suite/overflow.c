@@ -181,3 +181,16 @@ TEST(a_container_that_refuses_numa_nodes_still_overflows, WITH_HOST_PAGES | ON_S
   fill(allocate(80 * MIB, NULL), 1, NULL);
   EQUAL(stand_in.usage(0).host_page_bytes, 20 * MIB);
 }
+
+TEST(the_programs_own_host_pages_share_the_cap, WITH_HOST_PAGES) {
+  OK(vralloc_configure("limit:2MiB,overflow:64MiB"));
+  vralloc_block out;
+  OK(vralloc_overflow_count(device, 48 * MIB));
+  EQUAL(stats().overflow_bytes, 48 * MIB);
+  REFUSED(VRALLOC_OUT_OF_MEMORY, try_allocate(0, 32 * MIB, NULL, &out));
+  REFUSED_SAYING(VRALLOC_OUT_OF_MEMORY, "its cap", vralloc_overflow_count(device, 32 * MIB));
+  REFUSED(VRALLOC_INVALID_ARGUMENT, vralloc_overflow_count(device, INT64_MIN));
+  OK(vralloc_overflow_count(device, -48 * (int64_t)MIB));
+  OK(try_allocate(0, 32 * MIB, NULL, &out));
+  EQUAL(stats().peak_overflow_bytes, 48 * MIB);
+}

@@ -188,3 +188,46 @@ TEST(a_wake_that_runs_out_of_memory_can_be_retried, PAGES) {
 TEST(only_pages_can_sleep, SEGMENTS) {
   REFUSED_SAYING(VRALLOC_UNSUPPORTED, "pages", vralloc_pool_sleep(pool_create(NULL, 0), 0));
 }
+
+TEST(one_pools_peaks_are_reset_alone, DEFAULT_STRATEGY) {
+  vralloc_pool pool = pool_create(NULL, 0);
+  OK(vralloc_free(allocate_in(pool, 4 * MIB, NULL).ptr));
+  OK(vralloc_pool_stats_reset(pool, VRALLOC_RESET_PEAKS));
+  EQUAL(pool_stats(pool).allocated_bytes.peak, 0);
+  EQUAL(stats().allocated_bytes.peak, 4 * MIB);
+  REFUSED(VRALLOC_INVALID_ARGUMENT, vralloc_pool_stats_reset(pool, 8));
+}
+
+TEST(a_trim_of_what_is_finished_leaves_the_rest, PAGES | ON_GPU) {
+  vralloc_pool pool = pool_create(NULL, 0);
+  void *busy = stream_create_attached(0), *idle = stream_create_attached(0);
+  vralloc_block used = allocate_in(pool, 64 * MIB, busy), unused = allocate_in(pool, 64 * MIB, idle);
+  int gate = stream_hold(busy);
+  OK(vralloc_free(used.ptr));
+  OK(vralloc_free_idle(unused.ptr));
+  size_t reclaimable;
+  OK(vralloc_pool_reclaimable_get(pool, &reclaimable));
+  EQUAL(reclaimable, 128 * MIB);
+  OK(vralloc_pool_trim_finished(pool, 0));
+  EQUAL(pool_stats(pool).reserved_bytes.current, 64 * MIB);
+  gate_open(gate);
+}
+
+TEST(the_cache_cap_holds_under_any_strategy, EACH_STRATEGY) {
+  vralloc_pool pool = pool_create("cache:40MiB", 0);
+  vralloc_block blocks[8];
+  for (int i = 0; i < 8; i++) blocks[i] = allocate_in(pool, 32 * MIB, NULL);
+  for (int i = 0; i < 8; i++) OK(vralloc_free(blocks[i].ptr));
+  CHECK(pool_stats(pool).reserved_bytes.current <= 40 * MIB);
+}
+
+TEST(a_released_pool_may_keep_its_memory_until_a_trim, SPLITTING) {
+  vralloc_pool pool = pool_create("free_on_release:false", 0);
+  void *last = allocate_in(pool, 32 * MIB, NULL).ptr;
+  OK(vralloc_pool_release(pool));
+  OK(vralloc_free(last));
+  OK(vralloc_free(allocate(KIB, NULL).ptr));
+  CHECK(reserved() >= 32 * MIB);
+  OK(vralloc_trim(device, 0));
+  EQUAL(reserved(), 0);
+}

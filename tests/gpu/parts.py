@@ -16,7 +16,7 @@ STAGE = ROOT / "build/gpu"
 LIBRARIES = STAGE / "lib"
 SOAK_SECONDS = 15
 # They measure or fill the card's memory, or expect a call to return before a short kernel ends.
-LONE_PRELOAD_TESTS = "test_alone or other_frees_wait or async_free_returns"
+LONE_PRELOAD_TESTS = "test_alone or other_frees or async_free_returns or no_waits or threshold"
 # Their tests start processes or compile, so they are slow one after another.
 WORKERS = {"test_install": 4, "test_training": 3, "test_serving": 3, "test_jax": 2}
 

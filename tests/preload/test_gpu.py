@@ -26,7 +26,7 @@ BEHAVIOUR = [
     "threads",
 ]
 ORDERED = [
-    "order",
+    "no_waits",
     "other_frees",
     "counters",
     "threshold",
@@ -76,7 +76,7 @@ def test_stream_ordered_calls(scenario):
     unchanged(program("ordered"), scenario)
 
 
-@pytest.mark.parametrize("scenario", ["order", "threshold"])
+@pytest.mark.parametrize("scenario", ["no_waits", "threshold"])
 @pytest.mark.parametrize("runtime", ["shared", "per_thread"])
 def test_stream_ordered_calls_through_other_runtimes(runtime, scenario):
     assert unchanged(program(f"ordered_{runtime}"), scenario).count("passed_through") == 0

@@ -42,7 +42,8 @@ impl OrderedPool {
     ) -> Result<Self, String> {
         let (allocator, device) = (vendor.allocator(index)?, Device { kind: vendor.kind(), index });
         let memory = allocator.memory(device).ok_or_else(|| allocator.error())?;
-        let mut settings = "strategy:auto,cache:none".to_owned();
+        // With an event, a plain free of its blocks never makes a later call wait for the device.
+        let mut settings = "strategy:auto,cache:none,no_stream_fence:event".to_owned();
         if (1..memory.total).contains(&most) {
             // The program counts on running out there.
             settings += &format!(",limit:{},overflow:none", most.next_multiple_of(DRIVER_STEP));

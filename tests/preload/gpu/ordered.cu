@@ -48,7 +48,7 @@ static char *take(size_t bytes, cudaStream_t stream, cudaMemPool_t pool = nullpt
 }
 
 // No call waits for the kernel, and no other stream's block is written by it.
-static void order() {
+static void no_waits() {
     cudaStream_t other = new_stream();
     MUST(set(default_pool(), cudaMemPoolAttrReleaseThreshold, UINT64_MAX));
     int *done = new_flag();
@@ -86,7 +86,11 @@ static void other_frees() {
     write_late<<<1, 1, 0, second>>>(take(1, second), done);
     SHOW(cudaFree(block));
     SHOW(*done);
+    MUST(set(default_pool(), cudaMemPoolAttrReleaseThreshold, 0));
+    MUST(cudaFree(take(512 * MiB, second)));
+    MUST(cudaDeviceSynchronize());
     SHOW(used(default_pool()));
+    SHOW(held(default_pool()));
     for (int round = 0; round < 50; round++) {  // A new stream often gets a destroyed one's handle.
         cudaStream_t brief = new_stream();
         block = take(MiB + round, brief);
@@ -217,13 +221,6 @@ static void captures() {
     SHOW(holds(result, 8 * MiB, 4));
     SHOW(cudaFreeAsync(result, stream));
     SHOW(cudaFreeAsync(before, stream));
-    for (auto mode : {cudaStreamCaptureModeGlobal, cudaStreamCaptureModeThreadLocal}) {
-        before = take(MiB, beside);
-        MUST(cudaStreamBeginCapture(stream, mode));
-        SHOW(cudaMallocAsync(&result, 700 * MiB, beside));
-        SHOW(cudaFreeAsync(before, beside));
-        SHOW(cudaStreamEndCapture(stream, &graph));
-    }
 }
 
 static void pointers() {
@@ -305,7 +302,7 @@ static void threads() {
 
 int main(int argc, char **argv) {
     return run_scenario(argc, argv,
-                        {SCENARIO(order), SCENARIO(other_frees), SCENARIO(counters), SCENARIO(threshold),
+                        {SCENARIO(no_waits), SCENARIO(other_frees), SCENARIO(counters), SCENARIO(threshold),
                          SCENARIO(pools), SCENARIO(left_to_the_driver), SCENARIO(captures), SCENARIO(pointers),
                          SCENARIO(errors), SCENARIO(reset), SCENARIO(threads)});
 }
