@@ -60,8 +60,9 @@ def as_stream(stream: StreamLike) -> int:
         return _abi.NO_STREAM
     if hasattr(stream, "__cuda_stream__"):
         stream = stream.__cuda_stream__()[1]
-    # PyTorch's streams lack that method before 2.10.
-    return as_size(getattr(stream, "cuda_stream", stream), "a stream's handle")
+    elif hasattr(stream, "cuda_stream"):  # PyTorch's streams lack that method before 2.10.
+        stream = stream.cuda_stream
+    return as_size(stream, "a stream's handle")
 
 
 def _gpu(index: int | None) -> _abi.Device:
