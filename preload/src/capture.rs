@@ -1,6 +1,7 @@
 //! Knows whether any stream is being captured, since a device-wide wait or fence would ruin that.
 //!
-//! A capture whose stream is destroyed before it ends stays counted, which costs only speed.
+//! A capture whose stream is destroyed before it ends stays counted. Frees are slower from then on,
+//! and stream-ordered pools give back less.
 
 #![deny(unsafe_code)]
 

@@ -133,28 +133,30 @@ impl Library {
     }
 
     pub fn handle(&self) -> Option<usize> {
-        (self.handle).get_or(|| open(&loaded_file(self.prefix)?, libc::RTLD_NOLOAD))
+        let is_ours = |path: &Path| {
+            path.file_name().is_some_and(|name| name.as_bytes().starts_with(self.prefix.as_bytes()))
+        };
+        (self.handle).get_or(|| open(&loaded_file(&is_ours)?, libc::RTLD_NOLOAD))
     }
 }
 
 /// Whether the path of a loaded library holds `text`.
 pub fn is_loaded(text: &str) -> bool {
-    plt_rs::collect_modules().iter().any(|module| module.name().contains(text))
+    loaded_file(&|path| path.to_string_lossy().contains(text)).is_some()
 }
 
-fn loaded_file(prefix: &str) -> Option<CString> {
-    type Search<'a> = (&'a str, Option<CString>);
+fn loaded_file(is_wanted: &dyn Fn(&Path) -> bool) -> Option<CString> {
+    type Search<'a> = (&'a dyn Fn(&Path) -> bool, Option<CString>);
     unsafe extern "C" fn visit(info: *mut libc::dl_phdr_info, _: usize, to: *mut c_void) -> c_int {
         // SAFETY: the linker passes a valid entry, and the `Search` given below.
-        let (path, (prefix, found)) =
+        let (path, (is_wanted, found)) =
             unsafe { (CStr::from_ptr((*info).dlpi_name), &mut *to.cast::<Search>()) };
-        let name = path.to_bytes().rsplit(|&byte| byte == b'/').next();
-        if name.is_some_and(|name| name.starts_with(prefix.as_bytes())) {
+        if is_wanted(Path::new(OsStr::from_bytes(path.to_bytes()))) {
             *found = Some(path.to_owned());
         }
         found.is_some().into()
     }
-    let mut search: Search = (prefix, None);
+    let mut search: Search = (is_wanted, None);
     // SAFETY: `search` outlives the call.
     unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut search).cast()) };
     search.1

@@ -47,6 +47,7 @@ pub trait Vendor: Sync {
     fn current(&self) -> Option<Context>;
     /// Tells the thread's contexts apart at little cost, until one of them ends.
     fn context_handle(&self) -> usize;
+    fn has_context(&self, device: i32) -> bool;
     fn is_destroyed(&self, context: Context) -> bool;
     /// Runs `action` with `context` current.
     fn within(&self, context: Context, action: &mut dyn FnMut() -> Status) -> Status;

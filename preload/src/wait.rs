@@ -34,6 +34,10 @@ pub fn note_user(vendor: &dyn Vendor, context: Context, owner: Option<i32>) {
     users.push((context, owner));
 }
 
+pub fn has_seen_context_on(device: i32) -> bool {
+    USERS.lock().iter().any(|(context, _)| context.device == device)
+}
+
 /// The allocator, whose calls we do not see, may have enabled the access before the program.
 pub fn has_peer_access(status: Status) -> bool {
     matches!(status, SUCCESS | PEER_ACCESS_ALREADY_ENABLED)

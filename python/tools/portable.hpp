@@ -9,6 +9,13 @@
 
 #include <new>
 
+// It moved into the C library in glibc 2.34, with a new version.
+#ifdef __x86_64__
+__asm__(".symver dladdr, dladdr@GLIBC_2.2.5");
+#else
+__asm__(".symver dladdr, dladdr@GLIBC_2.17");
+#endif
+
 // "There may be other threads" is always a safe answer.
 #define __libc_single_threaded vralloc_single_threaded
 extern "C" {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::heap::{Idle, Looker, Order};
+use crate::heap::{Idle, Order};
 use crate::policy::Reuse;
 use crate::policy::tuning::{FEWEST_FREES_PER_AUDIT, MOST_BLOCKS_AUDITED};
 use crate::pools::Slot;
@@ -48,11 +48,21 @@ pub fn pins_too_much(heap: &Slot) -> bool {
 /// About what the driver would get back from a trim of the heap.
 pub fn reclaimable(heap: &Slot) -> u64 {
     match heap.strategy().reuse() {
-        _ if freed_bytes(heap) == 0 => 0,
-        Reuse::Split => Idle::find_all(heap, Looker::Driver).map(|idle| idle.span.len).sum(),
+        _ if freed_bytes(heap) == 0 || heap.order() == Order::Graph => 0,
+        Reuse::Split => in_whole_extents(heap),
         _ if heap.extents().count() > MOST_BLOCKS_AUDITED => freed_bytes(heap),
         _ => in_granules(heap),
     }
+}
+
+/// The extents that no live block and no anchor holds.
+fn in_whole_extents(heap: &Slot) -> u64 {
+    let (ranges, extents) = (heap.ranges(), heap.extents());
+    let holes =
+        SizeClass::BOTH.into_iter().flat_map(|class| ranges.holes(class, Idle::shortest_in(heap)));
+    let freed = holes.chain(heap.pending().iter().map(|entry| entry.node));
+    let whole = freed.filter_map(|node| extents.whole_part(ranges[node].span()));
+    whole.filter(|&span| extents.can_give(span)).map(|span| span.len).sum()
 }
 
 /// The cached allocations, with the small ones as the granules that no live one shares.

@@ -6,6 +6,7 @@ use super::parts::Parts;
 use crate::order::{Attachment, Fence, Hold, PlannedFence, Stream, add_contexts};
 use crate::policy::tuning::{FENCES_IN_A_POLL, POLLS_OF_A_NEW_FENCE};
 use crate::pools::{HeapGuard, HeapId};
+use crate::units::StreamHandle;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Poll {
@@ -84,7 +85,7 @@ pub fn poll_pending(parts: &Parts, index: usize, poll: Poll) -> bool {
 
 /// Fences the unfenced frees of a heap whose stream the caller did not name.
 ///
-/// The stream must be attached. Another thread could start a capture on it between our check and
+/// The stream must be attached, or be this thread's per-thread stream. Another thread could start a capture on it between our check and
 /// our record, so it must also announce its captures or be this thread's alone, unless the caller
 /// `accepts_race`. Either way the stream's next frees record fences.
 pub fn fence_from_outside(parts: &Parts, id: HeapId, accepts_race: bool) {
@@ -102,6 +103,10 @@ pub fn fence_from_outside(parts: &Parts, id: HeapId, accepts_race: bool) {
             parts.registry.between_captures(fence);
         }
         Attachment::Attached { .. } if is_this_threads || accepts_race => drop(fence()),
+        // It lives as long as the thread does, and no other thread can begin a capture on it.
+        Attachment::Plain if stream.handle == StreamHandle::PER_THREAD && stream.is_reachable() => {
+            fence();
+        }
         Attachment::Attached { .. } | Attachment::Plain | Attachment::Detached(_) => {}
     }
 }

@@ -88,6 +88,14 @@ pub const TABLE: &[Row] = &[
         show: |o| o.stream_waits.to_string(),
     },
     Row {
+        c_name: c"wait_slack",
+        default: "0",
+        scope: Scope::Pool,
+        help: c"While the device has room, how much more a pool may hold before it makes one stream wait for another.",
+        set: |o, text| values::size_or_none(text).map(|v| o.wait_slack = v),
+        show: |o| values::show_size(o.wait_slack),
+    },
+    Row {
         c_name: c"no_stream_fence",
         default: "drain",
         scope: Scope::Pool,

@@ -24,14 +24,15 @@ def test_what_cannot_be_served_faithfully_goes_to_the_driver(program):
     assert (outcome.count("allocations"), outcome.count("passed_through")) == (1, 2)
 
 
-@pytest.mark.parametrize("scenario", ["order", "what_is_kept"])
+@pytest.mark.parametrize("scenario", ["order", "what_is_kept", "streams_stay_apart"])
 def test_what_only_a_real_pool_does(program, scenario):
     assert preloaded(*program, scenario).warnings == []
 
 
 @only_cuda
-def test_a_peer_is_given_access(program):
-    assert preloaded(*program, "peers").warnings == []
+@pytest.mark.parametrize("scenario", ["peers", "nothing_is_left"])
+def test_what_needs_cuda(program, scenario):
+    assert preloaded(*program, scenario).warnings == []
 
 
 @only_cuda

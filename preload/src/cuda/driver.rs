@@ -1,8 +1,8 @@
 //! The calls that we make to the CUDA driver.
 
-use crate::allocator;
 use crate::linker::Library;
 use crate::vendor::{Context, Memory, SUCCESS, Status, Vendor, imports, is_default_stream};
+use crate::{allocator, wait};
 
 pub static LIBRARY: Library = Library::new("libcuda.so");
 
@@ -131,6 +131,10 @@ impl Vendor for Cuda {
         let mut handle = 0;
         cuCtxGetCurrent(&mut handle);
         handle
+    }
+
+    fn has_context(&self, device: i32) -> bool {
+        primary(device).is_some() || wait::has_seen_context_on(device)
     }
 
     fn is_destroyed(&self, context: Context) -> bool {

@@ -1,5 +1,7 @@
 //! The CUDA calls that begin and end captures and contexts, and open peers.
 
+use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
+
 use super::driver::{self, Cuda};
 use crate::hook::hooks;
 use crate::vendor::{SUCCESS, Status, or_per_thread};
@@ -17,10 +19,30 @@ fn end_context(doomed: impl Fn() -> Option<usize>, end: impl FnOnce() -> Status)
             pool.give_back();
         }
     }
-    ordered::forget_streams(None);
     let status = end();
     pools::forget_destroyed();
     status
+}
+
+/// The retains of each primary context that we have seen, less the releases.
+static RETAINS: [AtomicI32; 64] = [const { AtomicI32::new(0) }; _];
+
+fn count_retain(device: i32, change: i32) -> i32 {
+    RETAINS.get(device as usize).map_or(0, |count| count.fetch_add(change, Relaxed) + change)
+}
+
+/// The context's streams end with it, and a cache could not be given back afterwards.
+fn end_for_certain(doomed: impl Fn() -> Option<usize>, end: impl FnOnce() -> Status) -> Status {
+    ordered::before_context_ends();
+    end_context(doomed, end)
+}
+
+/// Libraries retain and release all the time, which must not cost them their caches.
+fn release(device: i32, end: impl FnOnce() -> Status) -> Status {
+    if count_retain(device, -1) <= 0 {
+        ordered::before_context_ends();
+    }
+    end_context(|| None, end)
 }
 
 type Out<'a> = Option<&'a mut usize>;
@@ -32,6 +54,7 @@ fn begin_context(mut out: Out, mut forward: impl FnMut(Out) -> Status) -> Status
     {
         wait::note_user(&Cuda, context, None);
         pools::open_pages_to(&Cuda, context);
+        ordered::open_to(&Cuda, context.device);
     }
     status
 }
@@ -80,8 +103,11 @@ hooks! { crate::cuda::driver::LIBRARY;
         cache::with_room(&Cuda, || forward(out, resources, device, flags))
     };
 
-    fn cuDevicePrimaryCtxRetain(out: Out, device: usize) since 7000
-        => |forward| begin_context(out, |out| forward(out, device));
+    fn cuDevicePrimaryCtxRetain(out: Out, device: i32) since 7000 => |forward| {
+        let status = begin_context(out, |out| forward(out, device));
+        count_retain(device, (status == SUCCESS).into());
+        status
+    };
     fn cuCtxCreate_v2(out: Out, flags: usize, device: usize) since 3020
         => |forward| begin_context(out, |out| forward(out, flags, device));
     fn cuCtxCreate_v3(out: Out, shares: usize, count: usize, flags: usize, device: usize)
@@ -90,13 +116,13 @@ hooks! { crate::cuda::driver::LIBRARY;
         => |forward| begin_context(out, |out| forward(out, parameters, flags, device));
 
     fn cuDevicePrimaryCtxReset(device: i32) since 7000
-        => |forward| end_context(|| driver::primary(device), || forward(device));
+        => |forward| end_for_certain(|| driver::primary(device), || forward(device));
     fn cuDevicePrimaryCtxReset_v2(device: i32) since 11000
-        => |forward| end_context(|| driver::primary(device), || forward(device));
+        => |forward| end_for_certain(|| driver::primary(device), || forward(device));
     fn cuDevicePrimaryCtxRelease(device: i32) since 7000
-        => |forward| end_context(|| None, || forward(device));
+        => |forward| release(device, || forward(device));
     fn cuDevicePrimaryCtxRelease_v2(device: i32) since 11000
-        => |forward| end_context(|| None, || forward(device));
+        => |forward| release(device, || forward(device));
     fn cuCtxDestroy_v2(context: usize) since 4000
-        => |forward| end_context(|| Some(context), || forward(context));
+        => |forward| end_for_certain(|| Some(context), || forward(context));
 }

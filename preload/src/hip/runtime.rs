@@ -46,6 +46,10 @@ impl Vendor for Hip {
         self.current().map_or(usize::MAX, |context| context.device as usize)
     }
 
+    fn has_context(&self, _: i32) -> bool {
+        true
+    }
+
     /// A reset leaves no trace, so its hook forgets the device's pools beforehand.
     fn is_destroyed(&self, _: Context) -> bool {
         false

@@ -6,6 +6,7 @@
 #![deny(unsafe_code)]
 
 pub mod arguments;
+mod looks;
 mod pool;
 mod route;
 pub mod settings;
@@ -14,7 +15,7 @@ mod table;
 use std::sync::Arc;
 
 use self::pool::OrderedPool;
-use crate::allocator::{Allocator, NO_STREAM, Range, VRALLOC_OK, VRALLOC_OUT_OF_MEMORY};
+use crate::allocator::{Allocator, Device, NO_STREAM, Range, VRALLOC_OK, VRALLOC_OUT_OF_MEMORY};
 use crate::summary::Usage;
 use crate::vendor::{STRAY_ADDRESS, SUCCESS, Status, Vendor, is_default_stream};
 use crate::{blocks, capture, process};
@@ -38,6 +39,11 @@ impl OrderedBlock {
 
     pub fn pool_handle(&self) -> usize {
         self.pool.as_ref().map_or(0, |&(handle, _)| handle)
+    }
+
+    fn has_lasting_stream(&self) -> bool {
+        let stream = self.range.stream as usize;
+        is_default_stream(stream) || table::lock().is_attached(stream)
     }
 
     pub fn anchor(&self) {
@@ -96,7 +102,7 @@ fn is_another_gpus_default(
             != vendor.stream_device(stream)
 }
 
-/// With no stream, the block is reused only after all the work that is queued now.
+/// With no stream, the program has promised that nothing uses the block any more.
 /// `forward` takes the address to free, and is called only to have the driver report a mistake.
 pub fn free(
     vendor: &dyn Vendor,
@@ -117,7 +123,10 @@ pub fn free(
                 status => return status,
             }
         }
-        _ => (allocator.free_on)(address, stream.unwrap_or(NO_STREAM)),
+        Some(stream) => (allocator.free_on)(address, stream),
+        // The block's own stream may still be using the memory for an earlier block.
+        None if block.has_lasting_stream() => (allocator.free)(address),
+        None => (allocator.free_on)(address, NO_STREAM),
     };
     if freed == VRALLOC_OK { SUCCESS } else { forward(STRAY_ADDRESS) }
 }
@@ -160,6 +169,21 @@ pub fn after_wait(status: Status) -> Status {
 pub fn forget_streams(only: Option<usize>) {
     if let Some(allocator) = table::allocator() {
         table::lock().detach(allocator, only);
+    }
+}
+
+pub fn before_context_ends() {
+    forget_streams(None);
+    give_back_all();
+}
+
+/// The allocator opens all its pages to each GPU that has had a pool. That GPU has a context.
+pub fn open_to(vendor: &dyn Vendor, index: i32) {
+    if let Some(allocator) = table::allocator()
+        && pools().iter().any(|(pool, _)| pool.device.index != index)
+        && let Ok(pool) = allocator.create_pool(Device { kind: vendor.kind(), index }, "")
+    {
+        (allocator.pool_release)(pool);
     }
 }
 

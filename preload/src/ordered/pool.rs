@@ -5,6 +5,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use super::looks::Looks;
 use crate::allocator::{self, Allocator, Device, Range, Stats, VRALLOC_RESET_PEAKS};
 use crate::anchors::Anchors;
 use crate::fullness::Fullness;
@@ -30,6 +31,7 @@ pub struct OrderedPool {
     /// The allocator resets both peaks at once, so the other one is kept here.
     earlier_peaks: [AtomicU64; 2],
     anchors: Anchors,
+    looks: Looks,
 }
 
 impl OrderedPool {
@@ -42,13 +44,16 @@ impl OrderedPool {
     ) -> Result<Self, String> {
         let (allocator, device) = (vendor.allocator(index)?, Device { kind: vendor.kind(), index });
         let memory = allocator.memory(device).ok_or_else(|| allocator.error())?;
-        // With an event, a plain free of its blocks never makes a later call wait for the device.
-        let mut settings = "strategy:auto,cache:none,no_stream_fence:event".to_owned();
+        let fullness = Fullness::new(memory);
+        // The driver makes one stream wait for another only when memory is short, and never blocks.
+        let mut settings = format!(
+            "strategy:auto,cache:none,no_stream_fence:event,wait_slack:{}",
+            fullness.small_share()
+        );
         if (1..memory.total).contains(&most) {
             // The program counts on running out there.
             settings += &format!(",limit:{},overflow:none", most.next_multiple_of(DRIVER_STEP));
         }
-        let fullness = Fullness::new(memory);
         Ok(Self {
             allocator,
             device,
@@ -57,6 +62,7 @@ impl OrderedPool {
             fullness,
             earlier_peaks: Default::default(),
             anchors: Anchors::default(),
+            looks: Looks::new(),
         })
     }
 
@@ -74,11 +80,15 @@ impl OrderedPool {
     /// Now, and at its highest.
     pub fn figures(&self, quantity: Quantity) -> (u64, u64) {
         let stats = self.stats();
-        let stat = match quantity {
-            Quantity::Reserved => stats.reserved_bytes,
-            Quantity::Used => stats.requested_bytes,
+        let (current, peak) = match quantity {
+            // Programs take the one from the other, so overflow must count in both.
+            Quantity::Reserved => (
+                stats.reserved_bytes.current + stats.overflow_bytes,
+                stats.reserved_bytes.peak + stats.peak_overflow_bytes,
+            ),
+            Quantity::Used => (stats.requested_bytes.current, stats.requested_bytes.peak),
         };
-        (stat.current, stat.peak.max(self.earlier_peaks[quantity as usize].load(Relaxed)))
+        (current, peak.max(self.earlier_peaks[quantity as usize].load(Relaxed)))
     }
 
     pub fn reset_peak(&self, quantity: Quantity) {
@@ -94,18 +104,22 @@ impl OrderedPool {
         (self.allocator.pool_trim_finished)(self.id, keep);
     }
 
-    /// The driver would now give back all that is idle, and pay for it at the next allocation.
+    /// Follows a wait, after which the driver would give back all that is idle, and pay for it at the
+    /// next allocation.
     pub fn trim_to_cache(&self) {
-        let stats = self.stats();
-        let idle = allocator::idle_bytes(&stats);
-        if idle == 0 {
-            return;
-        }
-        self.fullness.review(0, || self.allocator.memory(self.device));
-        let cache = if self.fullness.is_nearly_full() { 0 } else { self.cache_bytes };
-        if idle > cache {
-            self.trim(stats.allocated_bytes.current as usize + cache);
-        }
+        self.looks.run(|| {
+            let stats = self.stats();
+            let idle = allocator::idle_bytes(&stats);
+            if idle == 0 {
+                return stats.num_device_free;
+            }
+            self.fullness.review(0, || self.allocator.memory(self.device));
+            let cache = if self.fullness.is_nearly_full() { 0 } else { self.cache_bytes };
+            if idle > cache {
+                self.trim(stats.allocated_bytes.current as usize + cache);
+            }
+            stats.num_device_free
+        });
     }
 
     /// Says whether it had anything to give. It waits for pending frees.

@@ -59,11 +59,10 @@ fn work_out(vendor: &dyn Vendor, pool: Option<usize>, stream: usize) -> Option<O
     }
     let device = vendor.stream_device(stream)?;
     let handle = pool.or_else(|| vendor.current_pool(device))?;
-    let mut table = table::lock();
-    let Some(pool) = table.serve(vendor, handle, device) else { return Some(None) };
+    let Some(pool) = table::serve(vendor, handle, device) else { return Some(None) };
     // We do not see a green context end.
     if !is_default_stream(stream) && !wait::has_hidden_contexts() {
-        table.attach(&pool, stream);
+        table::lock().attach(&pool, stream);
     }
     Some(Some(Route { device: pool.device, pool: pool.id }))
 }

@@ -3,7 +3,6 @@
 
 use super::pool::Quantity;
 use super::table::{self, Entry};
-use crate::allocator::Device;
 use crate::vendor::{SUCCESS, Status, Vendor};
 
 // CUDA and HIP number and lay out all of these alike.
@@ -57,13 +56,21 @@ pub fn create(
     status
 }
 
-/// The lock keeps another thread from making a pool with the same handle in between.
+/// The entry is taken out first, since another thread's new pool may get the handle at once.
 pub fn destroy(handle: usize, forward: impl FnOnce() -> Status) -> Status {
-    let mut table = table::lock();
+    let entry = std::mem::take(table::lock().entry(handle));
     let status = forward();
-    let pool = (status == SUCCESS).then(|| table.remove(handle)).flatten();
-    drop(table);
-    pool.inspect(|pool| pool.release());
+    let mut table = table::lock();
+    if status != SUCCESS {
+        *table.entry(handle) = entry;
+        return status;
+    }
+    table.void_routes();
+    if let Some(pool) = entry.serving {
+        table.note_release(&pool);
+        drop(table);
+        pool.release();
+    }
     status
 }
 
@@ -108,15 +115,11 @@ pub fn trim(handle: usize, keep: usize, status: Status) -> Status {
     status
 }
 
-/// The allocator opens all its pages to each GPU that has had a pool. It takes no access away.
+/// No access is taken away. A GPU with no context gets its access once it has one.
 pub fn access_set(vendor: &dyn Vendor, grants: &[Access]) {
-    let is_served = crate::process::serves_ordered_calls();
-    for grant in grants.iter().filter(|grant| is_served && grant.flags != 0) {
-        let Location { kind, id: index } = grant.location;
-        if let (ON_DEVICE, Ok(allocator)) = (kind, vendor.allocator(index))
-            && let Ok(pool) = allocator.create_pool(Device { kind: vendor.kind(), index }, "")
-        {
-            (allocator.pool_release)(pool);
+    for Access { location, flags } in grants {
+        if *flags != 0 && location.kind == ON_DEVICE && vendor.has_context(location.id) {
+            super::open_to(vendor, location.id);
         }
     }
 }

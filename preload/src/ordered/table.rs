@@ -64,6 +64,30 @@ pub fn lock() -> MutexGuard<'static, Table> {
     TABLE.lock()
 }
 
+/// The pool that serves for `handle` on the streams of GPU `device`. It is made outside the lock,
+/// since that may load a library, and a library's constructor may be waiting for the lock.
+pub fn serve(vendor: &dyn Vendor, handle: usize, device: i32) -> Option<Arc<OrderedPool>> {
+    let is_default = vendor.default_pool(device) == Some(handle);
+    let mut table = lock();
+    if is_default {
+        table.entry(handle).home = Some((device, 0));
+    }
+    let Entry { home, serving, .. } = table.servable(handle, device)?;
+    let (None, Some((_, most))) = (&serving, *home) else { return serving.clone() };
+    drop(table);
+    let options = process::options().map_err(str::to_owned);
+    let made = options.and_then(|options| OrderedPool::new(vendor, device, most, options));
+    let made = Arc::new(made.inspect_err(|why| process::give_up(why)).ok()?);
+    ALLOCATOR.get_or_init(|| made.allocator);
+    let kept = lock()
+        .servable(handle, device)
+        .map(|entry| entry.serving.get_or_insert(made.clone()).clone());
+    if !kept.as_ref().is_some_and(|kept| Arc::ptr_eq(kept, &made)) {
+        made.release();
+    }
+    kept
+}
+
 impl Table {
     pub fn entry(&mut self, handle: usize) -> &mut Entry {
         self.entries.entry(handle).or_default()
@@ -73,29 +97,14 @@ impl Table {
         EPOCH.fetch_add(1, Ordering::Release);
     }
 
-    /// The pool that serves for `handle` on the streams of GPU `device`, made if need be.
-    pub fn serve(
-        &mut self,
-        vendor: &dyn Vendor,
-        handle: usize,
-        device: i32,
-    ) -> Option<Arc<OrderedPool>> {
-        if self.abandoned_gpus.contains(&device) {
-            return None;
-        }
-        if vendor.default_pool(device) == Some(handle) {
-            self.entry(handle).home = Some((device, 0));
-        }
-        let entry = self.entries.get_mut(&handle).filter(|entry| !entry.is_left_to_driver)?;
-        let (_, most) = entry.home.filter(|&(home, _)| home == device)?;
-        if entry.serving.is_none() {
-            let options = process::options().map_err(str::to_owned);
-            let pool = options.and_then(|options| OrderedPool::new(vendor, device, most, options));
-            let pool = pool.inspect_err(|why| process::give_up(why)).ok()?;
-            ALLOCATOR.get_or_init(|| pool.allocator);
-            entry.serving = Some(Arc::new(pool));
-        }
-        entry.serving.clone()
+    /// The entry of `handle`, if we may serve for that pool on the streams of GPU `device`.
+    fn servable(&mut self, handle: usize, device: i32) -> Option<&mut Entry> {
+        let is_abandoned = self.abandoned_gpus.contains(&device);
+        self.entries.get_mut(&handle).filter(|entry| {
+            !is_abandoned
+                && !entry.is_left_to_driver
+                && entry.home.is_some_and(|(home, _)| home == device)
+        })
     }
 
     /// Each serving pool with the driver's handle and the threshold.
@@ -105,22 +114,25 @@ impl Table {
             .filter_map(|(&handle, entry)| Some((handle, entry.serving.as_ref()?, entry.threshold)))
     }
 
-    /// The caller releases the pool that it gets.
-    pub fn remove(&mut self, handle: usize) -> Option<Arc<OrderedPool>> {
-        self.void_routes();
-        let pool = self.entries.remove(&handle)?.serving?;
+    pub fn note_release(&mut self, pool: &OrderedPool) {
         let stats = pool.stats();
         self.released.extend((stats.allocation.current > 0).then_some(pool.id));
         self.of_released.add_released_pool(stats);
-        Some(pool)
     }
 
     /// Leaves that GPU to the driver, if any pool has served. The caller releases those that it gets.
     pub fn abandon(&mut self, device: i32) -> Vec<Arc<OrderedPool>> {
-        let on_it = self.serving().filter(|(_, pool, _)| pool.device.index == device);
-        let handles: Vec<usize> = on_it.map(|(handle, ..)| handle).collect();
         self.abandoned_gpus.extend(allocator().map(|_| device));
-        handles.into_iter().filter_map(|handle| self.remove(handle)).collect()
+        self.void_routes();
+        let on_it = |pool: &mut Arc<OrderedPool>| pool.device.index == device;
+        let pools: Vec<_> =
+            self.entries.values_mut().filter_map(|entry| entry.serving.take_if(on_it)).collect();
+        pools.iter().for_each(|pool| self.note_release(pool));
+        pools
+    }
+
+    pub fn is_attached(&self, stream: usize) -> bool {
+        self.attached.contains_key(&stream)
     }
 
     pub fn was_released(&self, id: u64) -> bool {

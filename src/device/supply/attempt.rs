@@ -233,10 +233,8 @@ impl<'a> Attempt<'a> {
             may_wait: self.pool().options().stream_waits
                 && self.parts.driver.can_wait_across_streams(),
         };
-        waiter.tolerance(
-            self.effort,
-            (self.family.held + self.need.hole_len).saturating_sub(self.allowance),
-        )
+        let excess = (self.family.held + self.need.hole_len).saturating_sub(self.allowance);
+        waiter.tolerance(self.effort, excess.saturating_sub(self.pool().options().wait_slack))
     }
 
     // Moving memory.

@@ -174,9 +174,36 @@ static void what_is_kept(void) {
   MUST(gpu.create_page(&page, 3000 * MiB, (int[8]){1, 0, 1, 0}, 0));
 }
 
+/* The stand-in would wait for ever if the idle stream were tied to the held one. */
+static void streams_stay_apart(void) {
+  void *idle = new_stream(), *held = new_stream();
+  char *handed_over = take(16 * MiB, NULL, idle);
+  int gate = stand_in_hold(held);
+  MUST(gpu.fill(handed_over, 1, 512, held) || gpu.free_on(handed_over, held));
+  for (int round = 0; round < 20; round++) {
+    char *block = take(16 * MiB, NULL, idle);
+    MUST(gpu.fill(block, 2, 512, idle) || gpu.finish_stream(idle) || gpu.free(block));
+  }
+  CHECK(figure(default_pool(0), MOST_RESERVED) <= 64 * MiB);
+  stand_in_release(gate);
+}
+
+static void nothing_is_left(void) {
+  void *per_thread = (void *)2, *pool = default_pool(0);
+  set(pool, THRESHOLD, UINT64_MAX);
+  char *kept = take(1024 * MiB, NULL, per_thread);
+  for (int round = 0; round < 300; round++) MUST(gpu.free_on(take(4 * MiB, NULL, per_thread), per_thread));
+  MUST(gpu.synchronize() || gpu.trim_pool(pool, 0));
+  CHECK(figure(pool, RESERVED) == 1024 * MiB);
+  MUST(gpu.free_on(kept, per_thread));
+  gpu_reset(0);
+  CHECK(stand_in_usage(0).device_bytes == 0);
+}
+
 static void peers(void) {
   char *block = take(4 * MiB, NULL, NULL);
   MUST(gpu.synchronize() || gpu.open_pool(default_pool(0), (int[]){1, 1, 3}, 1));
+  CHECK(stand_in_usage(1).contexts == 0);
   gpu_select(1);
   MUST(gpu.fill(block, 5, 512, NULL) || gpu.free_on(block, NULL));
   take(MiB, NULL, NULL);
@@ -192,7 +219,7 @@ static void overfill(bool is_ordered) {
     MUST(gpu.fill(blocks[i] + 255 * MiB, i, 512, NULL) || gpu.synchronize());
   }
   MUST(gpu.memory(&free_bytes, &total));
-  CHECK(free_bytes >= 200 * MiB);
+  CHECK(free_bytes >= 200 * MiB && figure(default_pool(0), RESERVED) >= figure(default_pool(0), USED));
   CHECK((is_ordered ? gpu.allocate_on(&refused, 2048 * MiB, NULL) : gpu.allocate(&refused, 2048 * MiB)) == OUT_OF_MEMORY);
   for (int i = 0; i < 20; i++) CHECK(blocks[i][255 * MiB] == i && gpu.free(blocks[i]) == 0);
 }
@@ -225,7 +252,8 @@ int main(int argc, char **argv) {
   gpu_open(argv[1]);
   gpu_select(0);
   SCENARIO(counters) SCENARIO(pools) SCENARIO(mistakes) SCENARIO(left_to_the_driver) SCENARIO(streams_end)
-  SCENARIO(threads) SCENARIO(order) SCENARIO(what_is_kept) SCENARIO(peers)
+  SCENARIO(threads) SCENARIO(order) SCENARIO(what_is_kept) SCENARIO(peers) SCENARIO(streams_stay_apart)
+  SCENARIO(nothing_is_left)
   SCENARIO(overflow_plain) SCENARIO(overflow_ordered)
 #ifndef HIP
   SCENARIO(overflow_own_pages)
