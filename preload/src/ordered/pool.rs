@@ -115,8 +115,14 @@ impl OrderedPool {
             }
             self.fullness.review(0, || self.allocator.memory(self.device));
             let cache = if self.fullness.is_nearly_full() { 0 } else { self.cache_bytes };
-            if idle > cache {
-                self.trim(stats.allocated_bytes.current as usize + cache);
+            // Holes beside live blocks cannot go back, so they must not use up the cap.
+            let excess = if idle > cache {
+                self.allocator.reclaimable_bytes(self.id).saturating_sub(cache)
+            } else {
+                0
+            };
+            if excess > 0 {
+                self.trim((stats.reserved_bytes.current as usize).saturating_sub(excess));
             }
             stats.num_device_free
         });
