@@ -198,7 +198,8 @@ TEST(one_pools_peaks_are_reset_alone, DEFAULT_STRATEGY) {
   REFUSED(VRALLOC_INVALID_ARGUMENT, vralloc_pool_stats_reset(pool, 8));
 }
 
-TEST(a_trim_of_what_is_finished_leaves_the_rest, PAGES | ON_GPU) {
+// On HIP the unmap itself waits for the GPU.
+TEST(a_trim_of_what_is_finished_leaves_the_rest, PAGES | ON_CUDA) {
   vralloc_pool pool = pool_create(NULL, 0);
   void *busy = stream_create_attached(0), *idle = stream_create_attached(0);
   vralloc_block used = allocate_in(pool, 64 * MIB, busy), unused = allocate_in(pool, 64 * MIB, idle);
