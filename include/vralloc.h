@@ -96,12 +96,12 @@
 #define VRALLOC_SLEEP_DISCARD 1
 
 /**
- * The live blocks and the request are more than the device has.
+ * The live blocks and the request are more than the device has, or nearly so.
  */
 #define VRALLOC_OOM_LIVE_BLOCKS 1
 
 /**
- * They would fit on the device, but not within the limit.
+ * They would fit on the device, but reach the limit.
  */
 #define VRALLOC_OOM_LIMIT 2
 

@@ -14,6 +14,10 @@ use crate::units::{GRANULE, SizeClass, Span, StreamHandle};
 pub struct Census {
     /// The private pool that the figures cover, if its limit is the nearer one.
     pub pool: Option<PoolId>,
+    /// Whether the request's pool has the strategy `pages`.
+    pub has_pages: bool,
+    /// Overflow is off, and setting the option would let the request use host pages.
+    pub could_overflow: bool,
     pub limit: u64,
     pub reserved: u64,
     pub live: u64,
@@ -99,6 +103,12 @@ pub fn census(parts: &Parts, request: &Request) -> (Census, Vec<Holder>) {
         return (census, Vec::new());
     };
     let (budget, bytes) = (own.budget(), request.block.bytes);
+    census.has_pages = own.strategy().has_pages();
+    // A private pool may have been made with overflow turned off.
+    census.could_overflow = request.may_overflow
+        && census.has_pages
+        && own.private_id().is_none()
+        && !parts.may_overflow(&own, request);
     if budget.room() / GRANULE < bytes.div_ceil(GRANULE)
         && budget.limit() != u64::MAX
         && budget.room() <= device.room()

@@ -50,7 +50,7 @@ pub use parts::{Block, Request};
 use parts::{Parts, Turns};
 pub use sharing::Export;
 
-use crate::driver::{Driver, MemoryInfo, Properties};
+use crate::driver::{Driver, GpuUser, MemoryInfo, Properties};
 use crate::error::{Error, Result};
 pub use crate::heap::FreeOrder;
 use crate::memory::{Access, Directory, Memory};
@@ -445,6 +445,16 @@ impl Device {
 
     pub fn census(&self, request: &Request) -> (Census, Vec<Holder>) {
         census::census(&self.parts, request)
+    }
+
+    /// The processes that hold memory here, this one included, as far as the driver tells.
+    pub fn users(&self) -> Vec<GpuUser> {
+        self.parts.driver.users(self.properties.uuid)
+    }
+
+    /// How much host memory overflow could have.
+    pub fn host_room(&self) -> u64 {
+        if self.properties.knows_host_pages { self.parts.driver.host_room(0) } else { 0 }
     }
 
     pub fn map(&self) -> DeviceMap {

@@ -5,14 +5,19 @@ use std::fmt::Write;
 use super::TagNames;
 use super::blame::show_holder;
 use crate::device::{Census, Device, Holder, Request};
-use crate::driver::MemoryInfo;
+use crate::driver::{GpuUser, MemoryInfo};
 use crate::policy::tuning::UNUSABLE_TAIL;
 use crate::units::{DeviceId, GIB, GRANULE, Kind, Size};
 
 /// Up to this much outside vralloc is taken to be the process's own context and kernels.
 const CONTEXT_BYTES: u64 = GIB;
 
-/// The one thing without which the request would have been served.
+/// Memory that could have served the request is blamed only if it is one part in this many of all
+/// that there is. With less, the job is full, and having it back would only put the failure off.
+const LEAST_BLAMED_SHARE: u64 = 32;
+const MOST_PROCESSES_SHOWN: usize = 5;
+
+/// What explains most of the shortfall.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cause {
     LiveBlocks,
@@ -38,6 +43,8 @@ pub struct Shortage {
     pub outside: u64,
     /// The largest. Those with no blocks are unused.
     pub holders: [Holder; 3],
+    /// A cap for overflow that would have served the request, if the option could.
+    overflow_gib: Option<u64>,
 }
 
 impl Shortage {
@@ -58,30 +65,64 @@ impl Shortage {
             free,
             outside: total.saturating_sub(free + reserved),
             holders: std::array::from_fn(|rank| holders.get(rank).copied().unwrap_or_default()),
+            overflow_gib: None,
         };
         shortage.cause = shortage.find_cause();
+        if census.could_overflow {
+            shortage.overflow_gib = shortage.overflow_gib_within(device.host_room());
+        }
         shortage
     }
 
+    fn own_context(&self) -> u64 {
+        CONTEXT_BYTES.min(self.total / 8)
+    }
+
+    fn room_under_limit(&self) -> u64 {
+        self.census.limit.saturating_sub(self.census.reserved)
+    }
+
+    fn room_on_device(&self) -> u64 {
+        self.free.saturating_sub(UNUSABLE_TAIL)
+    }
+
+    /// All that vralloc could hold as things stand.
+    fn capacity(&self) -> u64 {
+        self.census.reserved + self.room_under_limit().min(self.room_on_device())
+    }
+
+    fn room_if_packed(&self) -> u64 {
+        self.capacity().saturating_sub(self.census.live)
+    }
+
+    /// The live blocks and the request, with nothing between them.
+    fn packed(&self) -> u64 {
+        in_pages(self.census.live.saturating_add(self.requested))
+    }
+
     fn find_cause(&self) -> Cause {
-        let Census { limit, reserved, live, .. } = self.census;
-        let in_pages = |bytes: u64| bytes.checked_next_multiple_of(GRANULE).unwrap_or(u64::MAX);
-        let (allowed, usable) =
-            (limit.saturating_sub(reserved), self.free.saturating_sub(UNUSABLE_TAIL));
-        let room = allowed.min(usable);
-        let packed = in_pages(live.saturating_add(self.requested));
-        let whole_device = self.total - CONTEXT_BYTES.min(self.total / 8);
-        if in_pages(self.requested) <= room {
+        let Census { reserved, live, .. } = self.census;
+        let (capacity, packed) = (self.capacity(), self.packed());
+        let is_much = |bytes: u64| bytes >= capacity / LEAST_BLAMED_SHARE;
+        let others = self.outside.saturating_sub(self.own_context());
+        if in_pages(self.requested) <= capacity - reserved {
             Cause::Driver
-        } else if packed <= reserved + room {
+        } else if packed <= capacity && is_much(reserved.saturating_sub(live)) {
             self.largest_unused_share()
-        } else if packed > limit && packed <= self.total {
+        } else if packed <= self.total && self.room_under_limit() <= self.room_on_device() {
             Cause::Limit
-        } else if packed <= whole_device {
+        } else if packed <= self.total - self.own_context() && others > 0 && is_much(others) {
             Cause::OtherUsers
         } else {
             Cause::LiveBlocks
         }
+    }
+
+    /// A spike seldom ends with its first failed request, so the cap leaves room for more.
+    fn overflow_gib_within(&self, host_room: u64) -> Option<u64> {
+        let least = self.requested.div_ceil(GIB);
+        let cap = least.max((self.capacity() / 8).div_ceil(GIB)).min(host_room / GIB);
+        (self.cause != Cause::Driver && self.requested <= self.total && cap >= least).then_some(cap)
     }
 
     fn largest_unused_share(&self) -> Cause {
@@ -99,8 +140,13 @@ impl Shortage {
         ]
     }
 
+    /// Whether more than this process's own context is outside vralloc.
+    pub fn may_have_neighbours(&self) -> bool {
+        self.outside > self.own_context()
+    }
+
     /// The cause on the first line; then the figures, the holders and a next step.
-    pub fn message(&self, names: TagNames<'_>) -> String {
+    pub fn message(&self, names: TagNames<'_>, users: Vec<GpuUser>) -> String {
         let Shortage { device, census, .. } = self;
         let (cause, step) = self.explanation();
         let holder = census.pool.map_or("vralloc".into(), |pool| format!("Pool {}", pool.0));
@@ -123,39 +169,48 @@ impl Shortage {
             }
             Kind::Host | Kind::Pinned => write!(text, ".\nThe host has {total}."),
         };
+        text += &show_users(users);
         let holders = self.holders.iter().filter(|holder| holder.blocks > 0);
         let holders: Vec<String> = holders.map(|holder| show_holder(holder, names)).collect();
         if !holders.is_empty() {
             let _ = write!(text, "\nLargest holders: {}.", holders.join("; "));
         }
-        format!("{text}\nNext: {step}.")
+        let _ = write!(text, "\nNext: {step}.");
+        if let Some(cap) = self.overflow_gib {
+            let _ = write!(
+                text,
+                " If this is a passing spike, VRALLOC_CONF=overflow:{cap}GiB lets the job go on, more slowly, in host memory."
+            );
+        }
+        text
     }
 
     fn explanation(&self) -> (String, String) {
         let census = &self.census;
-        let needed = Size(census.live.saturating_add(self.requested));
         let (cause, step) = match self.cause {
             Cause::LiveBlocks if self.requested > self.total => (
                 format!("{} bytes are more than the whole device", self.requested),
                 "check how the size was worked out; it may have been negative",
             ),
+            Cause::LiveBlocks if self.requested > census.live => (
+                format!("the device has room for only {}", Size(self.room_if_packed())),
+                "ask for less, as with a smaller batch",
+            ),
             Cause::LiveBlocks => (
                 format!("live blocks take {}", Size(census.live)),
-                "free blocks or ask for less, as with a smaller batch; the option oom_snapshot:FILE lists every block",
+                "look for a leak if they grow from step to step, or else ask for less, as with a smaller batch; the option oom_snapshot:FILE lists every block",
             ),
-            Cause::Limit => {
-                let whose = if census.pool.is_some() { "the pool's" } else { "the" };
-                return (
-                    format!("that would pass {whose} limit of {}", Size(census.limit)),
-                    format!("raise {whose} limit above {needed}, or free blocks"),
-                );
-            }
+            Cause::Limit => return self.explanation_of_limit(),
             Cause::Fragmentation => (
                 format!(
                     "fragmentation leaves {} in holes that cannot serve it",
                     Size(census.fragmented)
                 ),
-                "give long-lived blocks a pool of their own, or allocate them first; if the strategy is not pages, try that",
+                if census.has_pages {
+                    "give long-lived blocks a pool of their own, or allocate them first"
+                } else {
+                    "use the strategy pages, or allocate long-lived blocks first"
+                },
             ),
             Cause::PendingFrees => (
                 format!("{} of frees are pending behind unfinished work", Size(census.pending)),
@@ -171,7 +226,7 @@ impl Shortage {
             ),
             Cause::OtherUsers => (
                 format!("other processes or libraries use {}", Size(self.outside)),
-                "find them with nvidia-smi or amd-smi and stop them, or use another GPU",
+                "stop them, or use another GPU",
             ),
             Cause::Driver => (
                 "the driver refused although memory is free".into(),
@@ -179,5 +234,59 @@ impl Shortage {
             ),
         };
         (cause, step.into())
+    }
+
+    fn explanation_of_limit(&self) -> (String, String) {
+        let Census { pool, limit, reserved, live, .. } = self.census;
+        let whose = if pool.is_some() { "the pool's" } else { "the" };
+        let mut cause = format!("that would pass {whose} limit of {}", Size(limit));
+        let mut step = "ask for less";
+        if live >= self.requested {
+            let _ = write!(cause, ", of which live blocks take {}", Size(live));
+            step = "look for a leak if they grow from step to step, or else ask for less";
+        }
+        if self.packed() > reserved + self.room_on_device() {
+            return (cause, format!("{step}; the device has no room for a higher limit"));
+        }
+        let enough = Size(reserved.saturating_add(in_pages(self.requested)));
+        (cause, format!("{step}, or raise {whose} limit to {enough} or more"))
+    }
+}
+
+fn in_pages(bytes: u64) -> u64 {
+    bytes.checked_next_multiple_of(GRANULE).unwrap_or(u64::MAX)
+}
+
+/// A line of its own, or nothing if no other process is known.
+fn show_users(mut users: Vec<GpuUser>) -> String {
+    if users.len() < 2 {
+        return String::new();
+    }
+    users.sort_by_key(|user| std::cmp::Reverse(user.bytes));
+    let show = |user: &GpuUser| {
+        let own = if user.process_id == std::process::id() { " (this one)" } else { "" };
+        format!("{}{own} has {}", user.process_id, Size(user.bytes))
+    };
+    let mut shown: Vec<String> = users.iter().take(MOST_PROCESSES_SHOWN).map(show).collect();
+    if users.len() > shown.len() {
+        shown.push(format!("{} more", users.len() - shown.len()));
+    }
+    format!("\nProcesses on it: {}.", shown.join("; "))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn processes_are_listed_largest_first_unless_there_is_only_one() {
+        let user = |process_id, gib: u64| GpuUser { process_id, bytes: gib * GIB };
+        let own = std::process::id();
+        assert_eq!(show_users(vec![user(own, 3)]), "");
+        assert_eq!(
+            show_users(vec![user(own, 3), user(own + 1, 9)]),
+            format!("\nProcesses on it: {} has 9.00 GiB; {own} (this one) has 3.00 GiB.", own + 1)
+        );
+        assert!(show_users(vec![user(0, 1); 8]).ends_with("1.00 GiB; 3 more."));
     }
 }

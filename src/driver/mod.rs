@@ -73,6 +73,8 @@ pub struct Properties {
     pub has_virtual_memory: bool,
     /// Virtual memory is sound enough to use unasked.
     pub prefers_pages: bool,
+    /// The driver is new enough for host pages. It may still refuse them.
+    pub knows_host_pages: bool,
     /// The same in every process that uses this device. Zero if the driver does not say.
     pub uuid: u128,
 }
@@ -89,6 +91,14 @@ pub struct Transfer {
 pub struct MemoryInfo {
     pub free: u64,
     pub total: u64,
+}
+
+/// A process that holds memory on a GPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct GpuUser {
+    /// As the machine numbers it, which a container may not.
+    pub process_id: u32,
+    pub bytes: u64,
 }
 
 /// A driver's name for a plain allocation, valid in other processes.
@@ -112,6 +122,10 @@ pub trait Driver: Send + Sync {
     /// Whether the process is known to have the primary context of `device`.
     fn has_context(&self, _device: u32) -> bool {
         false
+    }
+    /// The processes on the GPU with that [`Properties::uuid`], as far as the driver tells.
+    fn users(&self, _uuid: u128) -> Vec<GpuUser> {
+        Vec::new()
     }
     /// Says why this release of the driver must not be asked for pages, if it must not.
     fn check_pages(&self) -> Result<()> {

@@ -14,9 +14,9 @@ use crate::device::{Device, Holder};
 use crate::diagnostics::{Cause, Shortage};
 use crate::error::Error;
 
-/// The live blocks and the request are more than the device has.
+/// The live blocks and the request are more than the device has, or nearly so.
 pub const VRALLOC_OOM_LIVE_BLOCKS: i32 = 1;
-/// They would fit on the device, but not within the limit.
+/// They would fit on the device, but reach the limit.
 pub const VRALLOC_OOM_LIMIT: i32 = 2;
 /// The unused memory shares pages or segments with live blocks.
 pub const VRALLOC_OOM_FRAGMENTATION: i32 = 3;

@@ -155,6 +155,120 @@ fn as_little_as_a_context_outside_is_not_blamed() {
     refused(&rig, rig.try_on(LEGACY, 100 * MIB), Cause::LiveBlocks, "live blocks");
 }
 
+/// What happened on a GPU of 1 GiB, and what a person should be told.
+struct Situation {
+    name: &'static str,
+    options: &'static str,
+    neighbour_mib: u64,
+    hole_mib: u64,
+    /// Blocks of this size are kept until one fails.
+    block_mib: u64,
+    cause: Cause,
+    said: &'static [&'static str],
+    unsaid: &'static [&'static str],
+}
+
+const LEAK: Situation = Situation {
+    name: "a leak beside a few holes",
+    options: "",
+    neighbour_mib: 0,
+    hole_mib: 6,
+    block_mib: 4,
+    cause: Cause::LiveBlocks,
+    said: &["look for a leak", "overflow:1GiB"],
+    unsaid: &["fragmentation", "limit"],
+};
+
+const SITUATIONS: [Situation; 10] = [
+    LEAK,
+    Situation { name: "a leak beside a small process", neighbour_mib: 140, ..LEAK },
+    Situation {
+        name: "a leak under a limit",
+        options: "limit:512MiB",
+        cause: Cause::Limit,
+        said: &["of which live blocks take 50", "look for a leak", "raise the limit to 51"],
+        unsaid: &["fragmentation"],
+        ..LEAK
+    },
+    Situation {
+        name: "a limit that cannot be raised",
+        options: "limit:400MiB",
+        neighbour_mib: 560,
+        block_mib: 250,
+        cause: Cause::Limit,
+        said: &["no room for a higher limit"],
+        unsaid: &["raise"],
+        ..LEAK
+    },
+    Situation {
+        name: "a large process, and a limit that is not reached",
+        options: "limit:512MiB",
+        neighbour_mib: 800,
+        block_mib: 600,
+        cause: Cause::OtherUsers,
+        said: &["stop them"],
+        unsaid: &["raise", "leak"],
+        ..LEAK
+    },
+    Situation {
+        name: "one huge request",
+        hole_mib: 40,
+        block_mib: 1000,
+        said: &["has room for only", "ask for less"],
+        unsaid: &["leak"],
+        ..LEAK
+    },
+    Situation {
+        name: "many holes in pages",
+        hole_mib: 200,
+        cause: Cause::Fragmentation,
+        said: &["a pool of their own"],
+        unsaid: &["strategy"],
+        ..LEAK
+    },
+    Situation {
+        name: "many holes in segments",
+        options: "strategy:segments",
+        hole_mib: 200,
+        cause: Cause::Fragmentation,
+        said: &["use the strategy pages"],
+        unsaid: &["overflow"],
+        ..LEAK
+    },
+    Situation {
+        name: "overflow at its cap",
+        options: "overflow:16MiB",
+        said: &["Overflow has"],
+        unsaid: &["VRALLOC_CONF"],
+        ..LEAK
+    },
+    Situation {
+        name: "a mistaken size",
+        block_mib: 1 << 20,
+        said: &["more than the whole device"],
+        unsaid: &["overflow", "leak"],
+        ..LEAK
+    },
+];
+
+#[test]
+fn each_situation_gets_its_known_cause_and_only_advice_that_can_help() {
+    for situation in SITUATIONS {
+        let neighbour = Rig::gpu("");
+        neighbour.allocate(situation.neighbour_mib * MIB);
+        let rig = Rig::sharing(neighbour.sim.clone(), situation.options);
+        let small: Vec<Block> =
+            (0..4 * situation.hole_mib).map(|_| rig.allocate(512 * KIB)).collect();
+        small.into_iter().step_by(2).for_each(|block| rig.free(block));
+        let mut tries = std::iter::repeat_with(|| rig.try_on(LEGACY, situation.block_mib * MIB));
+        let message = tries.find_map(Result::err).unwrap().to_string();
+        let context = format!("{}: {message}", situation.name);
+        assert_eq!(rig.allocator.last_shortage().unwrap().cause, situation.cause, "{context}");
+        assert!(situation.said.iter().all(|words| message.contains(words)), "{context}");
+        assert!(!situation.unsaid.iter().any(|words| message.contains(words)), "{context}");
+    }
+}
+
 #[test]
 fn the_driver_is_blamed_if_it_refuses_what_should_fit() {
     // The simulator pins no more than its GPU has, however much the host has.

@@ -115,6 +115,7 @@ impl CudaDriver {
                         api.cuMemGetAllocationGranularity(out, &page_kind(device, 0), minimum)
                     })
                     .is_ok_and(|granularity| GRANULE.is_multiple_of(granularity));
+        let driver_version = api.get(|api, out| api.cuDriverGetVersion(out))? as u32;
         Ok(Properties {
             name: device_name(&name),
             total_bytes: api.get(|api, out| api.cuDeviceTotalMem_v2(out, device as i32))?,
@@ -123,7 +124,8 @@ impl CudaDriver {
                 attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
             ),
             multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
-            driver_version: api.get(|api, out| api.cuDriverGetVersion(out))? as u32,
+            driver_version,
+            knows_host_pages: driver_version >= 12020,
             has_virtual_memory,
             prefers_pages: has_virtual_memory,
             uuid: api

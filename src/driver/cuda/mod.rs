@@ -4,6 +4,7 @@
 mod api;
 mod context;
 mod device;
+mod processes;
 
 use std::ffi::CStr;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
@@ -17,8 +18,8 @@ use self::api::Api;
 use self::device::Device;
 use super::vendor::{self, GraphWatch, Library, no_device};
 use super::{
-    CaptureStatus, ContextHandle, Driver, Entered, EventHandle, IpcHandle, MemoryInfo, PageHandle,
-    Place, Properties, Transfer, sanitizer,
+    CaptureStatus, ContextHandle, Driver, Entered, EventHandle, GpuUser, IpcHandle, MemoryInfo,
+    PageHandle, Place, Properties, Transfer, sanitizer,
 };
 use crate::error::{Error, Result};
 use crate::units::{Address, GRANULE, Kind, Span, StreamHandle};
@@ -119,6 +120,10 @@ impl Driver for CudaDriver {
         let ask =
             |api: &Api, out: &mut _| api.cuDevicePrimaryCtxGetState(device as i32, &mut 0, out);
         self.api.get(ask).is_ok_and(|is_active| is_active != 0)
+    }
+
+    fn users(&self, uuid: u128) -> Vec<GpuUser> {
+        processes::on_gpu(uuid).unwrap_or_default()
     }
 
     fn capture_status(&self, stream: StreamHandle) -> Result<CaptureStatus> {

@@ -100,6 +100,7 @@ impl Driver for HipDriver {
             driver_version: hip.release.encoded(),
             has_virtual_memory: pages::is_supported(hip, device),
             prefers_pages: false,
+            knows_host_pages: false,
             uuid: hip
                 .get(|api, out| api.hipDeviceGetUuid(out, device))
                 .map_or(0, u128::from_be_bytes),

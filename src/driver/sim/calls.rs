@@ -92,6 +92,7 @@ impl Driver for Sim {
             total_bytes: self.device_bytes,
             has_virtual_memory: true,
             prefers_pages: true,
+            knows_host_pages: true,
             uuid: self.first_uuid + u128::from(device),
             ..Properties::default()
         })

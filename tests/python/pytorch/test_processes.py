@@ -1,5 +1,7 @@
 """Tensors between processes, and forked workers."""
 
+import re
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -7,7 +9,7 @@ import torch.multiprocessing as mp
 from ranks import on_two_ranks
 from tensors import filled, holds, limit_to, mebibytes
 
-from processes import MIB
+from processes import MIB, run
 
 pytestmark = pytest.mark.device
 PATIENCE = 120
@@ -117,3 +119,14 @@ def test_forked_data_loader_workers(with_history):
     loader = torch.utils.data.DataLoader(data, 2, num_workers=2, pin_memory=True, multiprocessing_context="fork")
     assert [index for batch in loader for index in batch.cuda(non_blocking=True).tolist()] == list(range(8))
     assert holds(data.inherited, 1)
+
+
+@pytest.mark.gpu
+def test_running_out_of_memory_lists_the_processes_on_the_gpu():
+    held = torch.empty(3 << 30, dtype=torch.uint8, device="cuda")
+    output, _ = run(
+        "import vralloc\nheld = vralloc.Block(1)\ntry: vralloc.Block(1 << 30)\nexcept MemoryError as error: print(error)",
+        VRALLOC_CONF="limit:64MiB",
+    )
+    assert re.search(r"Processes on it: .*\d+ has \d+\.\d\d GiB; ", output), output
+    del held
