@@ -1,11 +1,11 @@
 #!/usr/bin/env bash
-# The command on a terminal and on the HIP stand-ins, its report in a real browser, and the fuzz targets.
+# The command on a terminal and on the HIP stand-ins, its report in real browsers, and the fuzz targets.
 # `cargo test` covers the rest.
 source .ci/lib.sh
 
 cargo clippy --locked -p vralloc-fuzz --features libfuzzer -- -D warnings
 
-apt_install chromium bsdutils
+apt_install chromium firefox-esr bsdutils
 command -v npm >/dev/null || apt_install nodejs npm
 cargo build --locked --workspace
 
@@ -24,4 +24,5 @@ npm ci --no-audit --no-fund
 for file in dist/uPlot.iife.min.js dist/uPlot.min.css LICENSE; do
     cmp "node_modules/uplot/$file" "../../src/report/page/uplot/${file#dist/}"
 done
-npm test
+BROWSER_NAME=chromium npm test
+BROWSER_NAME=firefox npm test

@@ -79,11 +79,8 @@ impl Trace {
         Ok(())
     }
 
-    pub fn recorded_peak_held(&self) -> Option<u64> {
-        self.events.recorded_peak_held()
-    }
-
-    pub fn notes(&self) -> Vec<String> {
-        self.events.notes()
+    /// What the file says beside its events.
+    pub fn source(&self) -> &input::Trace<Reader> {
+        &self.events
     }
 }

@@ -2,6 +2,7 @@
 //! nothing in it is stable.
 
 pub mod check;
+mod diagnosis;
 mod file;
 pub mod info;
 pub mod input;

@@ -5,7 +5,7 @@ use std::io::Cursor;
 
 use vralloc::trace::Header;
 use vralloc_cli::input::{self, Action, Event, Input, Order, Stream};
-use vralloc_cli::report::Map;
+use vralloc_cli::report::{Holders, Map};
 
 pub fn csv(data: &[u8]) -> bool {
     file(b"", data)
@@ -33,7 +33,7 @@ fn file(start: &[u8], rest: &[u8]) -> bool {
     match input::open(Cursor::new([start, rest].concat()), None) {
         Err(_) => false,
         Ok(Input::Snapshot(snapshot)) => {
-            Map::new(&snapshot.device);
+            Map::of_snapshot(&snapshot.device, &mut Holders::default());
             true
         }
         Ok(Input::Trace(mut trace)) => {
@@ -77,7 +77,7 @@ fn check(events: &[Event]) {
                 assert!(sizes[block].is_some());
                 stream
             }
-            Action::Finish { stream } => stream,
+            Action::Finish { stream } | Action::Wait { only_for: stream } => stream,
             Action::Trim { .. } | Action::Step => None,
         };
         assert!(stream.is_none_or(|stream| stream < streams));

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use vralloc::trace::MAX_TAG_BYTES;
 use vralloc::units::StreamHandle;
 
-use super::{Order, Tag};
+use super::{Order, Request, Tag};
 
 #[derive(Clone)]
 pub struct Entry {
@@ -21,7 +21,8 @@ pub enum Call {
     Free { key: u64, order: Order<StreamName> },
     Use { key: u64, stream: StreamName },
     Finish { stream: StreamName },
-    Refused { bytes: u64 },
+    Wait { only_for: Option<StreamName> },
+    Refused(Request),
     Trim { keep_bytes: u64 },
     Step,
 }

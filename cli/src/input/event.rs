@@ -39,11 +39,48 @@ pub enum Action {
     Finish {
         stream: Stream,
     },
+    /// The program waited for the queued work of one stream, or else of all.
+    Wait {
+        only_for: Stream,
+    },
     Trim {
         keep_bytes: u64,
     },
     /// The end of a step of the job.
     Step,
+}
+
+/// A request that ran out of memory when it was recorded.
+#[derive(Clone, Default)]
+pub struct Request {
+    pub bytes: u64,
+    pub tag: Tag,
+    /// What the driver had left, if the file says.
+    pub device_free_bytes: Option<u64>,
+    /// What the program's allocator held, if the file says.
+    pub held_bytes: Option<u64>,
+}
+
+/// The last refused request of a trace, and where it lies.
+#[derive(Clone)]
+pub struct Refusal {
+    pub request: Request,
+    pub calls_before: u64,
+    pub live_bytes: u64,
+    /// How many requests were refused before this one.
+    pub earlier: u64,
+    pub allocations_after: u64,
+}
+
+/// The lines of Python that led to an allocation, outermost first.
+pub type Stack = Vec<Frame>;
+
+#[derive(Clone, Debug, serde::Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Frame {
+    pub text: String,
+    /// Whether it is the program's own code, and not a library's.
+    pub is_own: bool,
 }
 
 /// A stream's number, or `None` for `VRALLOC_NO_STREAM`.

@@ -15,10 +15,11 @@ mod tracker;
 use std::io::{BufRead, BufReader, Cursor, Read, Seek, SeekFrom};
 
 use anyhow::{Result, bail, ensure};
+use flate2::bufread::MultiGzDecoder;
 use lzma_rust2::XzReader;
 use vralloc::trace::Header;
 
-pub use event::{Action, BlockId, Event, Order, Stream, Tag};
+pub use event::{Action, BlockId, Event, Frame, Order, Refusal, Request, Stack, Stream, Tag};
 pub use trace::Trace;
 
 /// How much of a file is searched for its format and its header row.
@@ -29,6 +30,7 @@ const TOO_LARGE: &str = "a snapshot or a pickle can be at most 1 GiB, and this o
 /// Four times what `xz -9` needs.
 const XZ_MEMORY_KIB: u32 = 256 << 10;
 const XZ_MAGIC: &[u8] = b"\xfd7zXZ\0";
+const GZIP_MAGIC: &[u8] = b"\x1f\x8b";
 
 pub enum Input<R> {
     Trace(Box<Trace<R>>),
@@ -36,7 +38,7 @@ pub enum Input<R> {
 }
 
 /// Opens a file of any supported format, going by its contents. Of a file with several devices
-/// it reads `device`, or else the busiest GPU.
+/// it reads `device`, or else the one that ran out of memory, or else the busiest GPU.
 pub fn open<R: Read + Seek>(mut file: R, device: Option<&str>) -> Result<Input<R>> {
     let length = file.seek(SeekFrom::End(0))?;
     let (head, body) = from_start(&mut file)?;
@@ -63,7 +65,9 @@ fn from_start<R: Read + Seek>(file: &mut R) -> Result<(Vec<u8>, Box<dyn BufRead 
     let mut file = BufReader::new(file);
     let mut contents: Box<dyn BufRead> = if file.fill_buf()?.starts_with(XZ_MAGIC) {
         let unpacked = XzReader::new_mem_limit(file, true, XZ_MEMORY_KIB);
-        Box::new(BufReader::new(Unpacked(unpacked)))
+        Box::new(BufReader::new(Unpacked(unpacked, "xz")))
+    } else if file.fill_buf()?.starts_with(GZIP_MAGIC) {
+        Box::new(BufReader::new(Unpacked(MultiGzDecoder::new(file), "gzip")))
     } else {
         Box::new(file)
     };
@@ -73,20 +77,22 @@ fn from_start<R: Read + Seek>(file: &mut R) -> Result<(Vec<u8>, Box<dyn BufRead 
 }
 
 /// Says that an error arose in unpacking, which the decoder's own messages do not.
-struct Unpacked<R>(R);
+struct Unpacked<R>(R, &'static str);
 
 impl<R: Read> Read for Unpacked<R> {
     fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
         self.0.read(buffer).map_err(|error| {
-            std::io::Error::other(format!("the xz data is damaged or cut short ({error})"))
+            std::io::Error::other(format!("the {} data is damaged or cut short ({error})", self.1))
         })
     }
 }
 
 fn refuse_foreign(head: &[u8]) -> Result<()> {
+    const TWICE: &str = "packed twice; unpack it once";
     const UTF_16: &str = "UTF-16 text; save it as UTF-8";
-    const FOREIGN: [(&[u8], &str); 6] = [
-        (b"\x1f\x8b", "gzip data; unpack it, or pack it with xz"),
+    const FOREIGN: [(&[u8], &str); 7] = [
+        (GZIP_MAGIC, TWICE),
+        (XZ_MAGIC, TWICE),
         (b"\x28\xb5\x2f\xfd", "zstd data; unpack it, or pack it with xz"),
         (b"BZh", "bzip2 data; unpack it, or pack it with xz"),
         (b"PK\x03\x04", "a zip archive or a workbook; unpack it, or save it as CSV"),
@@ -100,28 +106,32 @@ fn refuse_foreign(head: &[u8]) -> Result<()> {
     Ok(())
 }
 
-/// Picks the `wanted` device, or else the GPU that allocated most, from `(name, bytes)` pairs.
-/// Returns its index, and a note if there was a choice.
+/// Picks the `wanted` device from `(name, bytes)` pairs, or else the one that `failed` for lack of
+/// memory, or else the GPU that allocated most. Returns its index, and a note on the choice.
 fn choose_device(
     devices: &[(String, u64)],
     wanted: Option<&str>,
+    failed: Option<usize>,
 ) -> Result<(usize, Option<String>)> {
     let names: Vec<&str> = devices.iter().map(|(name, _)| name.as_str()).collect();
     let list = names.join(", ").escape_debug().to_string();
     let rank = |&index: &usize| (names[index].starts_with("gpu"), devices[index].1);
-    let Some(busiest) = (0..devices.len()).rev().max_by_key(rank) else {
+    let Some(usual) = failed.or((0..devices.len()).rev().max_by_key(rank)) else {
         bail!("the file holds no allocations");
     };
     let Some(wanted) = wanted else {
-        let chosen = names[busiest];
+        let chosen = names[usual];
         let note = format!("The file has {list}. This is {chosen}; choose with --recorded-device.");
-        return Ok((busiest, (names.len() > 1).then_some(note)));
+        return Ok((usual, (names.len() > 1).then_some(note)));
     };
     let wanted = wanted.trim().to_lowercase();
     let index = ["gpu:", "cuda:", "hip:"].iter().find_map(|kind| wanted.strip_prefix(kind));
     let as_gpu = format!("gpu:{}", index.unwrap_or(&wanted));
     match names.iter().position(|&name| name == wanted || name == as_gpu) {
-        Some(index) => Ok((index, None)),
+        Some(index) => {
+            let other = failed.filter(|&failed| failed != index).map(|failed| names[failed]);
+            Ok((index, other.map(|name| format!("Memory ran out on {name}, and not here."))))
+        }
         None => bail!("the file has no device {wanted:?}, only {list}"),
     }
 }

@@ -10,28 +10,36 @@ use vralloc::units::{DeviceId, StreamHandle};
 use super::entry::{Allocation, Call, Entry, StreamName};
 use super::trace::{Format, Survey};
 use super::tracker::{Gaps, MAX_LIVE_BLOCKS};
-use super::{Order, choose_device};
+use super::{Order, Request, choose_device};
 
 pub fn survey(contents: impl Read, wanted: Option<&str>) -> Result<Survey> {
     let reader = Reader::new(contents)?;
     let stopped_early = reader.header().stopped_early;
     let mut totals = HashMap::<DeviceId, u64>::new();
+    let mut failed = None;
     for record in reader {
-        if let trace::Call::Allocate { device, bytes, .. } = record?.call {
-            let total = totals.entry(device).or_default();
-            *total = total.saturating_add(bytes);
+        match record?.call {
+            trace::Call::Allocate { device, bytes, .. } => {
+                let total = totals.entry(device).or_default();
+                *total = total.saturating_add(bytes);
+            }
+            trace::Call::Refused { device, .. } => failed = Some(device),
+            _ => {}
         }
     }
     let mut devices: Vec<_> = totals.keys().copied().collect();
     devices.sort_by_cached_key(DeviceId::to_string);
     let named: Vec<_> = devices.iter().map(|id| (id.to_string(), totals[id])).collect();
-    let (chosen, note) = choose_device(&named, wanted)?;
+    let failed = devices.iter().position(|&device| Some(device) == failed);
+    let (chosen, note) = choose_device(&named, wanted, failed)?;
     let early = "The recording stopped before the program did, as on a full disk.";
     Ok(Survey {
         format: Format::Recording(devices[chosen]),
         gaps: Gaps::AllocationsAndFrees,
         inherited: Vec::new(),
         recorded_peak_held: None,
+        device: Some(devices[chosen].to_string()),
+        stacks: HashMap::new(),
         notes: note.into_iter().chain(stopped_early.then(|| early.into())).collect(),
     })
 }
@@ -67,7 +75,9 @@ pub fn read(
                 stream: name(stream),
                 tag: record.tag,
             }),
-            trace::Call::Refused { bytes, .. } => Call::Refused { bytes },
+            trace::Call::Refused { bytes, .. } => {
+                Call::Refused(Request { bytes, tag: record.tag, ..Request::default() })
+            }
             trace::Call::Trim { keep_bytes, .. } => Call::Trim { keep_bytes },
             trace::Call::Free { address } => free(address.0, Order::Own),
             trace::Call::FreeOn { address, stream } => free(address.0, Order::On(name(stream))),

@@ -8,6 +8,9 @@ use vralloc::units::MAX_REQUEST;
 
 use super::{MAX_LOADED_BYTES, TOO_LARGE, choose_device};
 
+/// How far into a message its device is looked for.
+const MAX_WORDS: usize = 16;
+
 /// What a snapshot says about one device.
 pub struct Snapshot {
     pub message: Option<String>,
@@ -34,10 +37,22 @@ pub fn read(contents: impl Read, wanted: Option<&str>) -> Result<Snapshot> {
     let Document { message, mut devices, .. } =
         serde_json::from_slice(json).context("the snapshot is malformed")?;
     let named = devices.iter().map(|device| (device.device.clone(), device.reserved_bytes));
-    let (chosen, note) = choose_device(&named.collect::<Vec<_>>(), wanted)?;
+    let failed = message.as_deref().and_then(|message| failed_device(message, &devices));
+    let (chosen, note) = choose_device(&named.collect::<Vec<_>>(), wanted, failed)?;
+    // Another device's failure would be taken for this one's.
+    let message = message.filter(|_| failed.is_none_or(|failed| failed == chosen));
     let device = devices.swap_remove(chosen);
     check_sizes(&device)?;
     Ok(Snapshot { message, device, notes: Vec::from_iter(note) })
+}
+
+/// The first device that the message names, as in "out of memory on gpu:1: ...".
+fn failed_device(message: &str, devices: &[Device]) -> Option<usize> {
+    let mut words = message.split_whitespace().take(MAX_WORDS);
+    words.find_map(|word| {
+        let name = word.trim_end_matches([':', ',', '.']);
+        devices.iter().position(|device| device.device == name)
+    })
 }
 
 /// Makes sums of sizes safe from overflow.

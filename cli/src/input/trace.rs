@@ -1,13 +1,15 @@
 //! A trace that can be read from its start any number of times.
 
+use std::collections::HashMap;
 use std::io::{Read, Seek};
+use std::sync::Arc;
 
 use anyhow::Result;
 use vralloc::units::{DeviceId, Size};
 
 use super::entry::{Allocation, Entry};
 use super::tracker::{Gaps, Tracker};
-use super::{Event, csv, from_start, recording};
+use super::{Event, Refusal, Stack, csv, from_start, recording};
 
 pub(super) enum Format {
     Csv(csv::Layout),
@@ -23,6 +25,10 @@ pub(super) struct Survey {
     /// Blocks that were live when the trace began.
     pub inherited: Vec<Allocation>,
     pub recorded_peak_held: Option<u64>,
+    /// As `--recorded-device` takes it. CSV files name none.
+    pub device: Option<String>,
+    /// By tag.
+    pub stacks: HashMap<Arc<str>, Vec<Stack>>,
     pub notes: Vec<String>,
 }
 
@@ -31,6 +37,7 @@ pub struct Trace<R> {
     survey: Survey,
     /// From the last complete pass.
     pass_notes: Vec<String>,
+    refusal: Option<Refusal>,
 }
 
 impl<R: Read + Seek> Trace<R> {
@@ -43,7 +50,7 @@ impl<R: Read + Seek> Trace<R> {
                 Size(sizes.fold(0, u64::saturating_add))
             ));
         }
-        Trace { file, survey, pass_notes: Vec::new() }
+        Trace { file, survey, pass_notes: Vec::new(), refusal: None }
     }
 
     /// Visits every event in order, stopping at the first error.
@@ -61,7 +68,27 @@ impl<R: Read + Seek> Trace<R> {
             Format::Loaded(entries) => entries.iter().cloned().try_for_each(&mut accept)?,
         }
         self.pass_notes = tracker.notes();
+        self.refusal = tracker.refusal();
         Ok(())
+    }
+
+    /// It is known after the first pass.
+    pub fn refusal(&self) -> Option<&Refusal> {
+        self.refusal.as_ref()
+    }
+
+    pub fn device(&self) -> Option<&str> {
+        self.survey.device.as_deref()
+    }
+
+    /// How many of the first calls stand for blocks that are older than the trace.
+    pub fn inherited_calls(&self) -> u64 {
+        self.survey.inherited.len() as u64
+    }
+
+    /// The call stacks through which `tag` allocated most, if the file has any.
+    pub fn stacks(&self, tag: &str) -> &[Stack] {
+        self.survey.stacks.get(tag).map_or(&[], Vec::as_slice)
     }
 
     /// The most that the recorded program's own allocator held, if the file says.

@@ -1,13 +1,12 @@
 //! Turns entries into events: pairs frees with allocations, and numbers blocks and streams.
 //! Its memory grows with the live blocks alone.
 
-use std::collections::HashMap;
-
 use anyhow::{Result, bail, ensure};
+use foldhash::{HashMap, HashMapExt};
 use vralloc::units::{MAX_REQUEST, Size};
 
 use super::entry::{Allocation, Call, Entry, StreamName};
-use super::{Action, BlockId, Event, Order, Stream};
+use super::{Action, BlockId, Event, Order, Refusal, Stream};
 
 const MAX_STREAMS: usize = 1 << 16;
 pub const MAX_LIVE_BLOCKS: usize = 1 << 24;
@@ -43,7 +42,8 @@ pub struct Tracker<'a> {
     first_time: Option<u64>,
     time: u64,
     unmatched: u64,
-    refused: u64,
+    calls: u64,
+    refusal: Option<Refusal>,
     largest_refused: u64,
 }
 
@@ -60,7 +60,8 @@ impl<'a> Tracker<'a> {
             first_time: None,
             time: 0,
             unmatched: 0,
-            refused: 0,
+            calls: 0,
+            refusal: None,
             largest_refused: 0,
         }
     }
@@ -93,14 +94,29 @@ impl<'a> Tracker<'a> {
                 let stream = self.stream(stream)?;
                 self.emit(Action::Finish { stream })
             }
-            Call::Refused { bytes } => {
-                self.refused += 1;
-                self.largest_refused = self.largest_refused.max(bytes);
+            Call::Wait { only_for: None } => self.emit(Action::Wait { only_for: None }),
+            Call::Wait { only_for: Some(name) } => match self.streams.get(&name) {
+                Some(&number) => self.emit(Action::Wait { only_for: Some(number) }),
+                None => Ok(()),
+            },
+            Call::Refused(request) => {
+                self.largest_refused = self.largest_refused.max(request.bytes);
+                self.refusal = Some(Refusal {
+                    request,
+                    calls_before: self.calls,
+                    live_bytes: self.live_bytes,
+                    earlier: self.refusal.as_ref().map_or(0, |last| last.earlier + 1),
+                    allocations_after: 0,
+                });
                 Ok(())
             }
             Call::Trim { keep_bytes } => self.emit(Action::Trim { keep_bytes }),
             Call::Step => self.emit(Action::Step),
         }
+    }
+
+    pub fn refusal(&self) -> Option<Refusal> {
+        self.refusal.clone()
     }
 
     /// What was odd about the entries so far.
@@ -112,10 +128,10 @@ impl<'a> Tracker<'a> {
                 self.unmatched
             ));
         }
-        if self.refused > 0 {
+        if let Some(last) = &self.refusal {
             notes.push(format!(
                 "Requests that ran out of memory when recorded are left out: {}, of up to {}.",
-                self.refused,
+                last.earlier + 1,
                 Size(self.largest_refused)
             ));
         }
@@ -147,6 +163,7 @@ impl<'a> Tracker<'a> {
         );
         let count = self.live.len() + self.inherited.len();
         ensure!(count < MAX_LIVE_BLOCKS, "more than {MAX_LIVE_BLOCKS} blocks are live at once");
+        self.refusal.iter_mut().for_each(|refusal| refusal.allocations_after += 1);
         let block = self.spare_ids.pop().unwrap_or(count);
         let stream = self.stream(allocation.stream)?;
         self.emit(Action::Allocate { block, bytes, stream, tag })?;
@@ -201,6 +218,7 @@ impl<'a> Tracker<'a> {
 
     fn emit(&mut self, action: Action) -> Result<()> {
         let time = self.time;
+        self.calls += u64::from(action.is_call());
         (self.visit)(Event { time, action })
     }
 }

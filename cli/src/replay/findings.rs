@@ -5,12 +5,16 @@ use vralloc::stats::{Counter, HostFigure};
 use vralloc::units::Size;
 
 use super::{Outcome, Target, Trial};
+use crate::diagnosis::{Failure, Leaks, plural};
+use crate::output::printable;
 
 pub(super) struct Findings {
     pub file: String,
     pub target: Target,
     pub recorded_peak_held: Option<u64>,
     pub notes: Vec<String>,
+    pub failures: Vec<Failure>,
+    pub leaks: Option<Leaks>,
     /// Under the strategy that the options choose.
     pub main: Trial,
     pub others: Vec<Trial>,
@@ -70,12 +74,29 @@ impl Findings {
         Some(vec![Some("(PyTorch)".into()), live, held, None, Some(share)])
     }
 
+    /// A paragraph for each failure, and one for the leaks, each beginning with `source`.
+    fn diagnosis(&self, source: &str) -> Vec<String> {
+        let row = |label: &str, text: &str| format!("  {label}\t{}", printable(text));
+        let mut lines = Vec::new();
+        for failure in &self.failures {
+            lines.extend([String::new(), format!("{source}{}", failure.headline())]);
+            lines.extend(failure.facts().iter().map(|(label, text)| row(label, text)));
+        }
+        // Among several files, only those that leak are worth a paragraph.
+        if let Some(leaks) =
+            self.leaks.as_ref().filter(|leaks| source.is_empty() || !leaks.list.is_empty())
+        {
+            lines.extend([String::new(), format!("{source}{}", leaks.verdict)]);
+            lines.extend(leaks.list.iter().map(|leak| row(&leak.rate, &leak.holder.to_string())));
+        }
+        lines
+    }
+
     fn details(&self) -> Vec<String> {
         let outcome = &self.main.outcome;
         let counts =
             COUNTERS.map(|(counter, _, words)| format!("{} {words}", outcome.count(counter)));
         let (calls, events) = counts.split_at(MEMORY_CALLS);
-        let plural = |count, noun| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
         let extent =
             [plural(outcome.calls, "call"), plural(outcome.streams, "stream")].join(" on ");
         let rows = [
@@ -170,13 +191,16 @@ pub(super) fn to_text(all: &[Findings]) -> Vec<String> {
         [only] if only.others.is_empty() => lines.extend(only.details()),
         _ => lines.extend(table(all)),
     }
+    let source =
+        |of: &Findings| if all.len() > 1 { format!("{}: ", of.file) } else { String::new() };
     let notes = all.iter().flat_map(|findings| {
-        let source = if all.len() > 1 { format!("{}: ", findings.file) } else { String::new() };
+        let source = source(findings);
         findings.notes.iter().map(move |note| format!("{source}{note}"))
     });
     let notes: Vec<_> = notes.collect();
     lines.extend((!notes.is_empty()).then(String::new));
     lines.extend(notes);
+    lines.extend(all.iter().flat_map(|findings| findings.diagnosis(&source(findings))));
     lines
 }
 

@@ -74,6 +74,17 @@ impl Lag {
         }
     }
 
+    /// Finishes the work of one stream, or else of all. Paced streams keep to the trace's own word.
+    pub fn wait(&mut self, only_for: Option<usize>) {
+        for (queued, stream) in std::mem::take(&mut self.kernels) {
+            if only_for.is_none_or(|wanted| wanted == stream) {
+                self.finish_oldest(stream);
+            } else {
+                self.kernels.push_back((queued, stream));
+            }
+        }
+    }
+
     pub fn finish_oldest(&mut self, stream: usize) {
         let progress = &mut self.streams[stream];
         progress.unfinished = progress.unfinished.saturating_sub(1);

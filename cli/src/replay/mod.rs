@@ -2,7 +2,7 @@
 
 mod findings;
 mod lag;
-mod limit;
+pub(crate) mod limit;
 mod outcome;
 mod player;
 mod setup;
@@ -15,6 +15,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use vralloc::options::Strategy;
 
+use crate::diagnosis::{Extent, Failure, Leaks};
 use crate::file;
 use crate::output;
 use findings::Findings;
@@ -33,7 +34,7 @@ pub(crate) const STRATEGIES: [Strategy; 4] =
 #[derive(clap::Args)]
 pub struct Args {
     /// vralloc recordings, PyTorch snapshot pickles, RMM logs or `op,id,bytes` tables; each may
-    /// be packed with xz
+    /// be packed with xz or gzip
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
 
@@ -69,6 +70,7 @@ pub struct Args {
 pub fn run(args: Args) -> Result<ExitCode> {
     let target = Target::choose(args.device)?;
     let setup = Setup::new(target, &args.setup)?;
+    setup.warning().inspect(|text| output::warn(text));
     let mut all = Vec::new();
     for path in &args.files {
         let findings = examine(path, &setup, &args).with_context(|| path.display().to_string())?;
@@ -95,7 +97,8 @@ struct Trial {
 
 fn examine(path: &Path, setup: &Setup, args: &Args) -> Result<Findings> {
     let mut trace = file::open_trace(path, args.setup.recorded_device.as_deref())?;
-    let setup = setup.for_trace(&mut trace)?;
+    let extent = Extent::of(&mut trace)?;
+    let setup = setup.for_trace(&extent)?;
     let mut trial = |setup: &Setup| -> Result<Trial> {
         let outcome = Player::new(setup)?.time(&mut trace, "replaying", args.passes)?;
         let smallest_limit = match (args.smallest_limit, args.no_smallest_limit) {
@@ -112,11 +115,16 @@ fn examine(path: &Path, setup: &Setup, args: &Args) -> Result<Findings> {
             others.push(trial(&setup.with_strategy(strategy)?)?);
         }
     }
+    // JSON has no keys for these, so it is spared the pass that they take.
+    let leaks = (!args.json).then(|| Leaks::find(&mut trace, &extent)).transpose()?;
+    let failures = leaks.as_ref().map(|leaks| Failure::all(&trace, &extent, leaks, &main.outcome));
     Ok(Findings {
+        failures: failures.unwrap_or_default(),
+        leaks,
         file: path.display().to_string(),
         target: setup.target.clone(),
-        recorded_peak_held: trace.recorded_peak_held(),
-        notes: trace.notes(),
+        recorded_peak_held: trace.source().recorded_peak_held(),
+        notes: trace.source().notes(),
         main,
         others,
     })

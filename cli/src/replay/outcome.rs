@@ -5,6 +5,8 @@ use std::time::Duration;
 use vralloc::options::Strategy;
 use vralloc::stats::{Counter, HostFigure, Stats};
 
+use crate::input::Tag;
+
 pub struct Outcome {
     pub strategy: Strategy,
     pub limit_bytes: Option<u64>,
@@ -26,6 +28,9 @@ pub struct Outcome {
 pub struct Failure {
     pub call: u64,
     pub message: String,
+    pub bytes: u64,
+    pub tag: Tag,
+    pub live_bytes: u64,
 }
 
 impl Outcome {

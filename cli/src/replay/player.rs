@@ -141,7 +141,9 @@ impl<'a> Player<'a> {
         }
         match event.action {
             Action::OpenStream { is_paced } => self.open_stream(is_paced)?,
-            Action::Allocate { block, bytes, stream, .. } => self.allocate(block, bytes, stream)?,
+            Action::Allocate { block, bytes, stream, ref tag } => {
+                self.allocate(block, bytes, stream, tag)?
+            }
             Action::Free { block, order, .. } => {
                 let order = match order {
                     Order::Own => {
@@ -162,6 +164,7 @@ impl<'a> Player<'a> {
                     lag.finish_oldest(stream);
                 }
             }
+            Action::Wait { only_for } => self.gpu.lag.iter_mut().for_each(|lag| lag.wait(only_for)),
             Action::Trim { keep_bytes } => self.device()?.trim(None, keep_bytes)?,
             Action::Step => {}
         }
@@ -182,7 +185,7 @@ impl<'a> Player<'a> {
         Ok(())
     }
 
-    fn allocate(&mut self, block: usize, bytes: u64, stream: Stream) -> Result<()> {
+    fn allocate(&mut self, block: usize, bytes: u64, stream: Stream, tag: &Tag) -> Result<()> {
         let handle = self.handle(stream);
         let address = match self.allocator.allocate(self.device()?, bytes, handle) {
             Ok(block) => block.start,
@@ -191,7 +194,14 @@ impl<'a> Player<'a> {
                 let text = error.to_string();
                 let of_overflow = text.lines().filter(|line| line.starts_with("Overflow "));
                 let message = Vec::from_iter(text.lines().take(1).chain(of_overflow)).join(" ");
-                self.failure = Some(Failure { call: self.calls, message });
+                let live_bytes = self.device()?.stats()[Gauge::RequestedBytes].current;
+                self.failure = Some(Failure {
+                    call: self.calls,
+                    message,
+                    bytes,
+                    tag: tag.clone(),
+                    live_bytes,
+                });
                 return Ok(());
             }
             Err(error) => bail!("call {}: {error}", self.calls),

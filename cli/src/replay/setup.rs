@@ -2,12 +2,14 @@
 
 use std::str::FromStr;
 
-use crate::input::Action;
 use anyhow::{Context, Result, ensure};
-use vralloc::options::{Options, Origin, Strategy};
+use vralloc::options::{Limit, Options, Origin, Strategy};
+use vralloc::units::Size;
 
 use super::Target;
-use crate::file::Trace;
+use crate::diagnosis::Extent;
+
+const USUAL_LAG: u64 = 1000;
 
 /// The flags that `replay` and `report` share.
 #[derive(clap::Args)]
@@ -25,13 +27,27 @@ pub struct SetupArgs {
     attach: bool,
 
     /// How many calls the simulated GPU runs behind the program
-    #[arg(long, value_name = "CALLS", default_value_t = 1000,
+    #[arg(long, value_name = "CALLS", default_value_t = USUAL_LAG,
           value_parser = clap::value_parser!(u64).range(..=1_000_000))]
     lag: u64,
 
-    /// Which of the file's devices to take, such as gpu:1 or pinned [default: its busiest GPU]
+    /// Which of the file's devices to take, such as gpu:1 or pinned [default: the one that ran out
+    /// of memory, or else its busiest GPU]
     #[arg(long, value_name = "DEVICE")]
     pub recorded_device: Option<String>,
+}
+
+impl SetupArgs {
+    /// Those of the flags given that have an effect only on a replay.
+    pub fn replay_flags(&self) -> Vec<&'static str> {
+        let flags = [
+            ("--options", !self.options.is_empty()),
+            ("--limit", self.limit.is_some()),
+            ("--attach", self.attach),
+            ("--lag", self.lag != USUAL_LAG),
+        ];
+        flags.into_iter().filter_map(|(flag, is_given)| is_given.then_some(flag)).collect()
+    }
 }
 
 #[derive(Clone)]
@@ -83,19 +99,27 @@ impl Setup {
     }
 
     /// Works out a limit that was given as a multiple of the trace's peak.
-    pub fn for_trace(&self, trace: &mut Trace) -> Result<Setup> {
+    pub fn for_trace(&self, extent: &Extent) -> Result<Setup> {
         let Some(factor) = self.limit_factor else { return Ok(self.clone()) };
-        let (mut live, mut peak) = (0, 0);
-        trace.pass("finding the peak", |event| {
-            match event.action {
-                Action::Allocate { bytes, .. } => live += bytes,
-                Action::Free { bytes, .. } => live -= bytes,
-                _ => {}
-            }
-            peak = live.max(peak);
-            Ok(())
-        })?;
-        self.with_limit((peak as f64 * factor) as u64)
+        self.with_limit((extent.peak_live_bytes as f64 * factor) as u64)
+    }
+
+    /// A share of the simulated GPU is hardly ever what was meant.
+    pub fn warning(&self) -> Option<String> {
+        let (Target::Sim, Limit::Fraction(share), None) =
+            (&self.target, self.options.limit, self.limit_factor)
+        else {
+            return None;
+        };
+        Some(format!(
+            "The limit is a share of the simulated GPU, and comes to {}. For a share of the trace's \
+             peak write --limit {share}x, or give a size such as 20GiB.",
+            Size(self.options.limit.bytes(self.target.memory()))
+        ))
+    }
+
+    pub fn without_limit(&self) -> Result<Setup> {
+        self.with("limit:none")?.without_overflow()
     }
 
     /// Only pages can overflow.

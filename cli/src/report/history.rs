@@ -1,13 +1,13 @@
 //! A trace's course over time, reduced to a size that does not depend on its length.
 
-use crate::input::{Action, Event, Tag};
-use anyhow::{Context, Result};
+use crate::input::{Action, Event};
+use anyhow::{Result, ensure};
 use serde::Serialize;
-use vralloc::diagnostics::snapshot_format;
 use vralloc::options::Strategy;
 use vralloc::units::KIB;
 
 use super::tally::{Histogram, Tally};
+use crate::diagnosis::Extent;
 use crate::file::Trace;
 use crate::replay::{Outcome, Player, STRATEGIES, Setup};
 
@@ -15,6 +15,8 @@ use crate::replay::{Outcome, Player, STRATEGIES, Setup};
 const MAX_POINTS: u64 = 1 << 14;
 /// `direct` takes longer to simulate than all the others together, and just holds what is live.
 const MAX_DIRECT_CALLS: u64 = 500_000;
+/// Of more steps than this, every so many is kept.
+const MAX_STEPS: u64 = 1 << 12;
 
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -34,6 +36,12 @@ pub struct History {
     microseconds: Vec<u64>,
     most_live_kib: Vec<u64>,
     least_live_kib: Vec<u64>,
+    /// Each point's most live bytes, and the call that reaches them.
+    #[serde(skip)]
+    fullest: Vec<(u64, u64)>,
+    steps_per_mark: u64,
+    /// The calls before the end of every `steps_per_mark`th step.
+    step_calls: Vec<u64>,
     /// First the one that the options choose.
     strategies: Vec<Run>,
 }
@@ -46,101 +54,86 @@ struct Run {
     peak_overflow: u64,
     driver_calls: u64,
     failed_call: Option<u64>,
-    #[serde(skip)]
-    failure: Option<String>,
     /// It ends early if memory ran out.
     held_kib: Vec<u64>,
 }
 
-/// Replays under every strategy. Also returns the memory of the chosen one at the peak, or where
-/// it ran out if it did.
-pub fn replay(trace: &mut Trace, setup: &Setup) -> Result<(History, snapshot_format::Device)> {
-    let mut history = History::survey(trace)?;
-    history.follow_live_bytes(trace)?;
-
-    let mut tags: Vec<Tag> = Vec::new();
-    let (mut device, peak_call, mut has_failed) = (None, history.peak_call, false);
-    let chosen = history.add_run(trace, setup, |player, action, call| {
-        if let Action::Allocate { block, tag, .. } = action {
-            tags.resize(tags.len().max(block + 1), None);
-            tags[*block] = tag.clone();
-        }
-        if !has_failed && (call == peak_call || player.has_failed()) {
-            has_failed = player.has_failed();
-            device = Some(player.snapshot(&tags)?);
-        }
-        Ok(())
-    })?;
+/// Replays under every strategy. Also returns the outcome of the chosen one.
+pub fn replay(trace: &mut Trace, setup: &Setup, extent: &Extent) -> Result<(History, Outcome)> {
+    ensure!(extent.calls > 0, "the file holds no allocations");
+    ensure!(extent.peak_live_bytes > 0, "the trace allocates no bytes");
+    let mut history = History {
+        calls: extent.calls,
+        peak_live: extent.peak_live_bytes,
+        peak_call: extent.peak_call,
+        recorded_peak_held: trace.source().recorded_peak_held(),
+        calls_per_point: extent.calls.div_ceil(MAX_POINTS),
+        steps_per_mark: extent.steps.div_ceil(MAX_STEPS).max(1),
+        ..History::default()
+    };
+    history.follow_blocks(trace)?;
+    let chosen = history.add_run(trace, setup)?;
     for strategy in STRATEGIES.into_iter().filter(|&strategy| strategy != chosen.strategy) {
         if strategy != Strategy::Direct || history.calls <= MAX_DIRECT_CALLS {
-            history.add_run(trace, &setup.with_strategy(strategy)?, |_, _, _| Ok(()))?;
+            history.add_run(trace, &setup.with_strategy(strategy)?)?;
         }
     }
-    Ok((history, device.context("the trace allocates no bytes")?))
+    Ok((history, chosen))
 }
 
 impl History {
-    pub fn failure(&self) -> Option<String> {
-        self.strategies.first()?.failure.clone()
+    pub fn step_calls(&self) -> &[u64] {
+        &self.step_calls
     }
 
-    fn survey(trace: &mut Trace) -> Result<History> {
-        let recorded_peak_held = trace.recorded_peak_held();
-        let mut history = History { recorded_peak_held, ..History::default() };
+    /// The call with the most live bytes in each of up to `count` equal stretches.
+    pub fn fullest_calls(&self, count: usize) -> impl Iterator<Item = u64> {
+        let stretches = self.fullest.chunks(self.fullest.len().div_ceil(count));
+        stretches.filter_map(|points| points.iter().max()).map(|&(_, call)| call)
+    }
+
+    fn follow_blocks(&mut self, trace: &mut Trace) -> Result<()> {
+        let (mut times, mut least) =
+            (Series::new(self.calls_per_point), Series::new(self.calls_per_point));
+        let mut fullest = Series::new(self.calls_per_point);
+        let (mut call, mut steps) = (0, 0_u64);
         let mut births = Vec::new();
-        trace.pass("reading", |Event { action, .. }| {
-            history.calls += u64::from(action.is_call());
-            let live = &mut history.never_freed;
+        trace.pass("following live memory", |Event { time, action }| {
+            call += u64::from(action.is_call());
+            let live = &mut self.never_freed;
             match action {
-                Action::OpenStream { is_paced } => history.streams += u64::from(!is_paced),
+                Action::OpenStream { is_paced } => self.streams += u64::from(!is_paced),
+                Action::Step => {
+                    steps += 1;
+                    self.step_calls
+                        .extend(steps.is_multiple_of(self.steps_per_mark).then_some(call));
+                }
                 Action::Allocate { block, bytes, .. } => {
                     births.resize(births.len().max(block + 1), 0);
-                    births[block] = history.calls;
-                    history.sizes.add(bytes, bytes);
+                    births[block] = call;
+                    self.sizes.add(bytes, bytes);
                     live.add(bytes);
-                    if live.bytes > history.peak_live {
-                        (history.peak_live, history.peak_call) = (live.bytes, history.calls);
-                    }
                 }
                 Action::Free { block, bytes, .. } => {
-                    history.lifetimes.add(history.calls - births[block], bytes);
+                    self.lifetimes.add(call - births[block], bytes);
                     (live.blocks, live.bytes) = (live.blocks - 1, live.bytes - bytes);
                 }
                 _ => {}
             }
-            Ok(())
-        })?;
-        history.calls_per_point = history.calls.div_ceil(MAX_POINTS).max(1);
-        Ok(history)
-    }
-
-    fn follow_live_bytes(&mut self, trace: &mut Trace) -> Result<()> {
-        let mut series = [(); 3].map(|()| Series::new(self.calls_per_point));
-        let [times, most, least] = &mut series;
-        let mut live = 0;
-        trace.pass("following live memory", |Event { time, action }| {
-            match action {
-                Action::Allocate { bytes, .. } => live += bytes,
-                Action::Free { bytes, .. } => live -= bytes,
-                _ => return Ok(()),
+            if action.is_call() {
+                times.add(time / 1000, u64::max);
+                least.add(live.bytes.div_ceil(KIB), u64::min);
+                fullest.add((live.bytes, call), Ord::max);
             }
-            times.add(time / 1000, u64::max);
-            most.add(live.div_ceil(KIB), u64::max);
-            least.add(live.div_ceil(KIB), u64::min);
             Ok(())
         })?;
-        [self.microseconds, self.most_live_kib, self.least_live_kib] =
-            series.map(|series| series.points);
+        self.most_live_kib = fullest.points.iter().map(|(bytes, _)| bytes.div_ceil(KIB)).collect();
+        (self.microseconds, self.least_live_kib) = (times.points, least.points);
+        self.fullest = fullest.points;
         Ok(())
     }
 
-    /// `watch` sees the player after each call, with the call's number.
-    fn add_run(
-        &mut self,
-        trace: &mut Trace,
-        setup: &Setup,
-        mut watch: impl FnMut(&Player, &Action, u64) -> Result<()>,
-    ) -> Result<Outcome> {
+    fn add_run(&mut self, trace: &mut Trace, setup: &Setup) -> Result<Outcome> {
         let mut player = Player::new(setup)?;
         let mut held = Series::new(self.calls_per_point);
         let activity = format!("replaying strategy {}", self.strategies.len() + 1);
@@ -149,7 +142,7 @@ impl History {
             if event.action.is_call() && !player.has_failed() {
                 held.add(player.device()?.reserved_bytes().div_ceil(KIB), u64::max);
             }
-            if event.action.is_call() { watch(&player, &event.action, held.count) } else { Ok(()) }
+            Ok(())
         })?;
         let outcome = player.outcome()?;
         self.strategies.push(Run {
@@ -158,7 +151,6 @@ impl History {
             peak_overflow: outcome.peak_overflow_bytes(),
             driver_calls: outcome.driver_calls(),
             failed_call: outcome.failure.as_ref().map(|failure| failure.call),
-            failure: outcome.failure.as_ref().map(|failure| failure.message.clone()),
             held_kib: held.points,
         });
         Ok(outcome)
@@ -166,18 +158,18 @@ impl History {
 }
 
 /// One point for every `width` values.
-struct Series {
+struct Series<T> {
     width: u64,
     count: u64,
-    points: Vec<u64>,
+    points: Vec<T>,
 }
 
-impl Series {
-    fn new(width: u64) -> Series {
+impl<T: Copy> Series<T> {
+    fn new(width: u64) -> Self {
         Series { width, count: 0, points: Vec::new() }
     }
 
-    fn add(&mut self, value: u64, combine: fn(u64, u64) -> u64) {
+    fn add(&mut self, value: T, combine: fn(T, T) -> T) {
         match self.points.last_mut() {
             Some(last) if !self.count.is_multiple_of(self.width) => *last = combine(*last, value),
             _ => self.points.push(value),

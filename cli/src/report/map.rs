@@ -6,18 +6,20 @@ use std::collections::HashMap;
 
 use serde::Serialize;
 use vralloc::diagnostics::snapshot_format::{Block, Device, Heap, State};
-use vralloc::units::{Address, Size};
+use vralloc::units::Address;
 
-use super::tally::{Histogram, Tally};
+use super::Holders;
+use super::tally::Tally;
+use crate::diagnosis::Holder;
 
-const MAX_HOLDERS: usize = 10;
+/// Smaller holders than these are summed in one row.
+const MAX_HOLDERS: usize = 2000;
 /// With more blocks or pages than this, neighbours too small to see are drawn as one.
-const MAX_PIECES: u64 = 1 << 15;
+const MAX_PIECES: u64 = 1 << 13;
 
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Map {
-    device: String,
     held: u64,
     limit: Option<u64>,
     overflow: u64,
@@ -26,19 +28,19 @@ pub struct Map {
     /// The bytes of all pages, and so the map's length.
     mapped: u64,
     page_count: u64,
-    /// In requested bytes, like `holders` and `sizes`.
+    /// In requested bytes, like `holders`.
     live: Tally,
     pending: Tally,
     free: Tally,
-    sizes: Histogram,
-    /// The largest, largest first.
-    holders: Vec<Holder>,
-    heaps: Vec<String>,
+    /// The place, blocks and bytes of each, largest first.
+    holders: Vec<(usize, u64, u64)>,
     /// Where each page ends.
     page_ends: Vec<u64>,
     /// Where each stretch of pages that overflowed to the host starts and ends.
     on_host: Vec<[u64; 2]>,
     pieces: Vec<Piece>,
+    /// Each piece's address and heap. Those of a replay are the simulator's, and are left out.
+    whereabouts: Option<Vec<String>>,
 }
 
 /// Blocks are grouped by tag, and those with none by size.
@@ -48,36 +50,51 @@ enum Group<'a> {
     Size(u64),
 }
 
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-struct Holder {
-    name: String,
-    is_tag: bool,
-    #[serde(flatten)]
-    tally: Tally,
-}
-
 /// A block, or a run of small ones described by its largest.
-#[derive(Serialize)]
+#[derive(Clone, Serialize)]
+#[serde(into = "PackedPiece")]
 struct Piece {
     start: u64,
     end: u64,
-    heap: usize,
     count: u64,
-    address: String,
     size: u64,
-    state: State,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    holder: Option<usize>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    tag: Option<String>,
+    owner: Owner,
+}
+
+/// A page holds hundreds of maps, so their pieces are written without keys.
+type PackedPiece = (u64, u64, u64, u64, Owner);
+
+impl From<Piece> for PackedPiece {
+    fn from(piece: Piece) -> PackedPiece {
+        (piece.start, piece.end, piece.count, piece.size, piece.owner)
+    }
+}
+
+#[derive(Clone, Copy, Serialize)]
+#[serde(untagged)]
+enum Owner {
+    Holder(usize),
+    Nobody(State),
 }
 
 impl Map {
-    pub fn new(device: &Device) -> Map {
+    pub fn of_snapshot(device: &Device, holders: &mut Holders) -> Map {
+        Map::new(device, holders, Some(Vec::new()))
+    }
+
+    pub(super) fn of_replay(device: &Device, holders: &mut Holders) -> Map {
+        Map::new(device, holders, None)
+    }
+
+    /// Before the first call.
+    pub(super) fn empty(limit: Option<u64>) -> Map {
+        Map { limit, ..Map::default() }
+    }
+
+    fn new(device: &Device, holders: &mut Holders, whereabouts: Option<Vec<String>>) -> Map {
         let pages = || device.heaps.iter().flat_map(|heap| &heap.pages);
         let mut map = Map {
-            device: device.device.clone(),
+            whereabouts,
             held: device.reserved_bytes,
             limit: device.limit_bytes,
             overflow: device.overflow_bytes.unwrap_or(0),
@@ -86,7 +103,7 @@ impl Map {
             page_count: pages().count() as u64,
             ..Map::default()
         };
-        let holders = map.count(device);
+        let owners = map.count(device, holders);
         let total: u64 = pages().map(|page| page.size).sum();
         let grain = |count: u64| if count > MAX_PIECES { total / MAX_PIECES } else { 0 };
         let blocks = map.live.blocks + map.pending.blocks + map.free.blocks;
@@ -99,15 +116,22 @@ impl Map {
                 let below = places.partition_point(|&(address, _)| address <= block.address.0);
                 let Some(&(page, place)) = places[..below].last() else { continue };
                 let start = place.saturating_add(block.address.0 - page);
-                let holder = holders.iter().position(|&holder| holder == group(block));
-                map.add_block(block, start, holder, block_grain);
+                let owner = match block.state {
+                    State::Live => Owner::Holder(owners[&group(block)]),
+                    state => Owner::Nobody(state),
+                };
+                map.add_block(heap, block, start, owner, block_grain);
             }
         }
         map
     }
 
-    /// Fills in the totals, and returns the groups of the largest holders.
-    fn count<'a>(&mut self, device: &'a Device) -> Vec<Group<'a>> {
+    /// Fills in the totals, and returns the place of each group among the holders.
+    fn count<'a>(
+        &mut self,
+        device: &'a Device,
+        holders: &mut Holders,
+    ) -> HashMap<Group<'a>, usize> {
         let mut groups = HashMap::<Group, Tally>::new();
         for block in device.blocks() {
             match block.state {
@@ -115,26 +139,29 @@ impl Map {
                 State::Free => self.free.add(block.size),
                 State::Live => {
                     self.live.add(block.requested());
-                    self.sizes.add(block.requested(), block.requested());
                     groups.entry(group(block)).or_default().add(block.requested());
                 }
             }
         }
         let mut groups = Vec::from_iter(groups);
         groups.sort_by_key(|&(group, tally)| (Reverse(tally.bytes), group));
-        groups.truncate(MAX_HOLDERS);
-        self.holders.extend(groups.iter().map(|&(group, tally)| match group {
-            Group::Tag(tag) => Holder { name: tag.to_owned(), is_tag: true, tally },
-            Group::Size(bytes) => Holder { name: Size(bytes).to_string(), is_tag: false, tally },
-        }));
-        groups.into_iter().map(|(group, _)| group).collect()
+        let mut owners = HashMap::new();
+        for (rank, (group, tally)) in groups.into_iter().enumerate() {
+            let place = holders.place(match group {
+                _ if rank >= MAX_HOLDERS => Holder::Many,
+                Group::Tag(tag) => Holder::Tag(tag.into()),
+                Group::Size(bytes) => Holder::Size(bytes),
+            });
+            let (_, blocks, bytes) =
+                self.holders.pop_if(|last| last.0 == place).unwrap_or_default();
+            self.holders.push((place, blocks + tally.blocks, bytes + tally.bytes));
+            owners.insert(group, place);
+        }
+        owners
     }
 
     /// Returns each page's address and its place on the map, by address.
     fn add_pages(&mut self, heap: &Heap, grain: u64) -> Vec<(u64, u64)> {
-        let stream = heap.stream.map(|stream| format!(", stream {:#x}", stream.0));
-        let pool = if heap.pool == 0 { String::new() } else { format!(", pool {}", heap.pool) };
-        self.heaps.push(format!("{}{pool}{}", heap.strategy, stream.unwrap_or_default()));
         let mut pages: Vec<_> =
             heap.pages.iter().map(|page| (page.address.0, page.size, page.overflow)).collect();
         pages.sort_unstable();
@@ -153,31 +180,37 @@ impl Map {
         pages.into_iter().map(place).collect()
     }
 
-    fn add_block(&mut self, block: &Block, start: u64, holder: Option<usize>, grain: u64) {
+    fn add_block(&mut self, heap: &Heap, block: &Block, start: u64, owner: Owner, grain: u64) {
         let end = start.saturating_add(block.size).min(self.mapped);
         let is_in_order = self.pieces.last().is_none_or(|last| last.end <= start);
         if start >= end || !is_in_order {
             return;
         }
-        let mut piece = Piece {
-            start,
-            end,
-            heap: self.heaps.len() - 1,
-            count: 1,
-            address: Address(block.address.0).to_string(),
-            size: block.size,
-            state: block.state,
-            holder: holder.filter(|_| block.state == State::Live),
-            tag: block.tag.clone(),
-        };
+        let mut piece = Piece { start, end, count: 1, size: block.size, owner };
+        let mut is_largest = true;
         let joins = |last: &mut Piece| last.end - last.start < grain && end - start < grain;
         if let Some(last) = self.pieces.pop_if(joins) {
             let (start, count) = (last.start, last.count + 1);
-            let largest = if last.size >= piece.size { last } else { piece };
-            piece = Piece { start, end, count, ..largest };
+            is_largest = piece.size > last.size;
+            piece = Piece { start, end, count, ..if is_largest { piece } else { last } };
+        }
+        if let Some(whereabouts) = self.whereabouts.as_mut().filter(|_| is_largest) {
+            whereabouts.truncate(self.pieces.len());
+            whereabouts.push(locate(block, heap));
         }
         self.pieces.push(piece);
     }
+}
+
+fn locate(block: &Block, heap: &Heap) -> String {
+    let stream = heap.stream.map(|stream| format!(", stream {:#x}", stream.0));
+    let pool = if heap.pool == 0 { String::new() } else { format!(", pool {}", heap.pool) };
+    format!(
+        "at {} ({}{pool}{})",
+        Address(block.address.0),
+        heap.strategy,
+        stream.unwrap_or_default()
+    )
 }
 
 fn group(block: &Block) -> Group<'_> {

@@ -1,7 +1,10 @@
 //! `vralloc report`: one page that shows where the memory of a trace or a snapshot went.
 
 mod history;
+mod holders;
 mod map;
+mod moments;
+mod outlook;
 mod page;
 mod tally;
 
@@ -13,13 +16,18 @@ use std::process::ExitCode;
 
 use crate::input::snapshot::Snapshot;
 use anyhow::{Context, Result, ensure};
+use vralloc::diagnostics::snapshot_format::State;
 
+use crate::diagnosis::{Extent, Failure, Holder, Leaks};
 use crate::file::{self, Opened, Trace};
 use crate::output;
 use crate::replay::{Setup, SetupArgs, Target};
 
-use page::Report;
+use moments::Moment;
+use page::{Report, Subject};
+use tally::Histogram;
 
+pub use holders::Holders;
 pub use map::Map;
 
 #[derive(clap::Args)]
@@ -60,22 +68,73 @@ fn draft_of(output: &Path, input: &Path) -> Result<tempfile::NamedTempFile> {
 
 fn examine(args: &Args, setup: &Setup) -> Result<Report> {
     let file = args.file.file_name().unwrap_or_default().to_string_lossy().into_owned();
-    match file::open(&args.file, args.setup.recorded_device.as_deref())? {
-        Opened::Trace(trace) => of_trace(file, trace, setup),
-        Opened::Snapshot(Snapshot { message, device, notes }) => {
-            Ok(Report { file, message, notes, map: Map::new(&device), history: None })
+    let (mut report, warning) = match file::open(&args.file, args.setup.recorded_device.as_deref())?
+    {
+        Opened::Trace(trace) => (of_trace(file, trace, setup)?, setup.warning()),
+        Opened::Snapshot(snapshot) => {
+            let flags = args.setup.replay_flags().join(", ");
+            let warning =
+                format!("A snapshot is drawn as it is, with no replay. Ignored: {flags}.");
+            (of_snapshot(file, snapshot), (!flags.is_empty()).then_some(warning))
         }
+    };
+    report.notes.extend(warning.inspect(|text| output::warn(text)));
+    Ok(report)
+}
+
+fn of_snapshot(file: String, Snapshot { message, device, notes }: Snapshot) -> Report {
+    let (mut holders, mut sizes) = (Holders::default(), Histogram::default());
+    for block in device.blocks().filter(|block| block.state == State::Live) {
+        sizes.add(block.requested(), block.requested());
+    }
+    Report {
+        file,
+        notes,
+        moments: vec![Moment::only(Map::of_snapshot(&device, &mut holders))],
+        holders: holders.into_rows(|_| Vec::new()),
+        device: Some(device.device),
+        subject: Subject::Snapshot { message, sizes },
     }
 }
 
 fn of_trace(file: String, mut trace: Trace, setup: &Setup) -> Result<Report> {
-    let setup = setup.for_trace(&mut trace)?;
-    let (history, device) = history::replay(&mut trace, &setup)?;
+    let extent = Extent::of(&mut trace)?;
+    let setup = setup.for_trace(&extent)?;
+    let (history, outcome) = history::replay(&mut trace, &setup, &extent)?;
+    let outlook = outlook::claims(&mut trace, &setup, &extent, &outcome)?;
+    let leaks = Leaks::find(&mut trace, &extent)?;
+    let failures = Failure::all(&trace, &extent, &leaks, &outcome);
+
+    let mut holders = Holders::default();
+    let calls = moments::choose(
+        &history,
+        &extent,
+        trace.source().inherited_calls(),
+        failures.iter().map(Failure::calls_before),
+    );
+    let moments = moments::map(&mut trace, &setup.silent_on_sim()?, &calls, &mut holders)?;
+    let with_asker = |failure: Failure| {
+        let asker = failure.asker().clone().map(|tag| holders.place(Holder::Tag(tag)));
+        (failure, asker)
+    };
+    let subject = Subject::Trace {
+        failures: failures.into_iter().map(with_asker).collect(),
+        leak_verdict: leaks.verdict,
+        leaks: leaks
+            .list
+            .into_iter()
+            .map(|leak| (holders.place(leak.holder), leak.rate, leak.growth_bytes))
+            .collect(),
+        outlook,
+        history: Box::new(history),
+    };
+    let source = trace.source();
     Ok(Report {
         file,
-        message: history.failure(),
-        notes: trace.notes(),
-        map: Map::new(&device),
-        history: Some(history),
+        device: source.device().map(str::to_owned),
+        notes: source.notes(),
+        holders: holders.into_rows(|tag| source.stacks(tag).to_vec()),
+        moments,
+        subject,
     })
 }

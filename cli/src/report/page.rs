@@ -4,7 +4,11 @@ use anyhow::Result;
 use serde::Serialize;
 
 use super::history::History;
-use super::map::Map;
+use super::holders;
+use super::moments::Moment;
+use super::outlook::Claim;
+use super::tally::Histogram;
+use crate::diagnosis::Failure;
 
 const TEMPLATE: &str = include_str!("page/page.html");
 const STYLE: &str =
@@ -16,6 +20,9 @@ const SCRIPT: &str = concat!(
     include_str!("page/uplot/uPlot.iife.min.js"),
     include_str!("page/common.js"),
     include_str!("page/charts.js"),
+    include_str!("page/timeline.js"),
+    include_str!("page/holders.js"),
+    include_str!("page/leaks.js"),
     include_str!("page/map.js"),
     include_str!("page/main.js"),
 );
@@ -24,12 +31,32 @@ const SCRIPT: &str = concat!(
 #[derive(Serialize)]
 pub struct Report {
     pub file: String,
-    /// Why memory ran out, if it did.
-    pub message: Option<String>,
+    pub device: Option<String>,
     pub notes: Vec<String>,
-    pub map: Map,
-    /// `None` for a snapshot.
-    pub history: Option<History>,
+    pub holders: Vec<holders::Row>,
+    /// In order, and never empty.
+    pub moments: Vec<Moment>,
+    #[serde(flatten)]
+    pub subject: Subject,
+}
+
+#[derive(Serialize)]
+#[serde(untagged, rename_all_fields = "camelCase")]
+pub enum Subject {
+    Snapshot {
+        /// Why memory ran out, if it did.
+        message: Option<String>,
+        sizes: Histogram,
+    },
+    Trace {
+        /// Each with the place of its asker among the holders.
+        failures: Vec<(Failure, Option<usize>)>,
+        leak_verdict: String,
+        /// Each holder's place, its rate and its growth.
+        leaks: Vec<(usize, String, u64)>,
+        outlook: Vec<Claim>,
+        history: Box<History>,
+    },
 }
 
 impl Report {

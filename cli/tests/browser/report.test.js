@@ -1,79 +1,25 @@
-// Opens reports in Chromium. VRALLOC names the command, and CHROMIUM the browser if it is not on PATH.
 import assert from "node:assert/strict";
-import { execFileSync } from "node:child_process";
-import { mkdtempSync, readFileSync, rmSync, writeFileSync } from "node:fs";
-import { tmpdir } from "node:os";
-import { join } from "node:path";
-import { after, test } from "node:test";
-import { fileURLToPath, pathToFileURL } from "node:url";
-import { chromium } from "playwright-core";
+import { readFileSync } from "node:fs";
+import { test } from "node:test";
+import { pathToFileURL } from "node:url";
+import { drawn, inRepository, isFirefox, pixels, point, press, saved, vralloc, withReport } from "./support.js";
 
-const root = fileURLToPath(new URL("../../..", import.meta.url));
-const command = process.env.VRALLOC ?? join(root, "target/debug/vralloc");
-const folder = mkdtempSync(join(tmpdir(), "vralloc-report-"));
-const browser = await chromium.launch({
-  executablePath: process.env.CHROMIUM ?? execFileSync("which", ["chromium"], { encoding: "utf8" }).trim(),
-});
-after(async () => {
-  await browser.close();
-  rmSync(folder, { recursive: true });
-});
+const PICKLE = inRepository("cli/tests/data/torch-whole.pickle.xz");
+const SNAPSHOT = inRepository("tests/data/snapshot-v1.json");
+const MIB = 2 ** 20;
+const LAYER = "model.decoder.layers.attention.projection";
 
-const PICKLE = join(root, "cli/tests/data/torch-whole.pickle.xz");
-const SNAPSHOT = join(root, "tests/data/snapshot-v1.json");
-
-function saved(name, contents) {
-  writeFileSync(join(folder, name), contents);
-  return join(folder, name);
-}
-
-/** Runs `check` on the report, and fails on any script error, dialog or request beyond the page. */
-async function withReport(reportArguments, check) {
-  const path = join(folder, "report.html");
-  execFileSync(command, ["report", "-o", path, ...reportArguments]);
-  const page = await browser.newPage({ offline: true, viewport: { width: 1280, height: 1200 } });
-  page.setDefaultTimeout(180_000);
-  const faults = [];
-  page.on("pageerror", (error) => faults.push(error.message));
-  page.on("console", (message) => message.type() === "error" && faults.push(message.text()));
-  page.on("dialog", (dialog) => faults.push("dialog") && dialog.dismiss());
-  page.on("request", (request) => request.isNavigationRequest() || faults.push(request.url()));
-  await page.goto(pathToFileURL(path).href);
-  await drawn(page);
-  await check(page, path);
-  assert.doesNotMatch(await page.innerText("body"), /NaN|undefined|Infinity/);
-  assert.deepEqual(faults, []);
-  await page.close();
-}
-
-const drawn = (page) =>
-  page.evaluate(() => new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done))));
-
-/** How many of a canvas's pixels have a colour of the style sheet. */
-const pixels = (page, selector, name) =>
-  page.$eval(
-    selector,
-    (canvas, name) => {
-      const wanted = getComputedStyle(canvas).getPropertyValue(`--${name}`);
-      const channels = [1, 3, 5].map((at) => parseInt(wanted.slice(at, at + 2), 16));
-      const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
-      let count = 0;
-      for (let at = 0; at < data.length; at += 4) count += channels.every((value, k) => data[at + k] === value);
-      return count;
-    },
-    name,
-  );
-
-/** Moves the pointer a share of the way across `selector`, a little below its top. */
-async function point(page, selector, share) {
-  const box = await page.locator(selector).boundingBox();
-  await page.mouse.move(box.x + box.width * share, box.y + 8, { steps: 3 });
-  await drawn(page);
+/** An early peak, twelve holders with long names, and then a leak of 50 MiB in each of 40 steps. */
+function leakyJob() {
+  const times = (count, row) => Array.from({ length: count }, (_, index) => row(index)).join("");
+  const layers = times(12, (index) => `alloc,${10 + index},${(40 - index) * MIB},${LAYER}.${index}\n`);
+  const steps = times(40, (step) => `alloc,1,${100 * MIB},batch\nalloc,${100 + step},${50 * MIB},outputs\nfree,1\nstep\n`);
+  return saved("leaky.csv", `op,id,bytes,tag\nalloc,0,${4096 * MIB},warm-up\nfree,0\n${layers}${steps}`);
 }
 
 async function positionAt(page, share) {
   await point(page, "#timeline .u-over", share);
-  return parseFloat((await page.locator("#timeline .u-value").first().innerText()).replaceAll(",", ""));
+  return Number((await page.innerText("#tooltip")).match(/^call ([\d,]+)/)[1].replaceAll(",", ""));
 }
 
 async function assertZooms(page, calls) {
@@ -90,18 +36,20 @@ async function assertZooms(page, calls) {
 
 test("a trace's page agrees with the replay, and its controls work", () =>
   withReport([PICKLE], async (page) => {
-    const replay = JSON.parse(execFileSync(command, ["replay", "--device", "sim", "--json", "--compare", PICKLE]));
-    const rows = await page.locator("#strategies tbody tr").allInnerTexts();
-    replay.strategies.forEach(({ strategy, efficiency }, index) =>
-      assert.match(rows[index], new RegExp(`^${strategy}[^]*${(100 * efficiency).toFixed(1)}%`)),
-    );
-    assert.match(rows[4], /^PyTorch/);
+    const replay = JSON.parse(vralloc("replay", "--device", "sim", "--json", "--compare", PICKLE));
+    const [own, recorded, ...others] = await page.locator("#strategies tbody tr").allInnerTexts();
+    [own, ...others].forEach((row, index) => {
+      const { strategy, efficiency } = replay.strategies[index];
+      assert.match(row, new RegExp(`^vralloc${index ? ` with strategy:${strategy}` : ""}\\s[^]*${(100 * efficiency).toFixed(1)}%`));
+    });
+    assert.match(recorded, /^PyTorch/);
+    assert.match(await page.innerText("#outlook"), /less than PyTorch's 8\.43 GiB\.\s+This is a replay/);
+    assert.equal(await pixels(page, "#timeline canvas", "rival-2"), 0);
     assert.match(await page.innerText("#holders"), /train\.py:\d+ mlp/);
 
     await assertZooms(page, replay.calls);
     await page.selectOption("#axis", "time");
-    await positionAt(page, 0.5);
-    assert.match(await page.locator("#timeline .u-value").first().innerText(), / s$/);
+    assert.ok(Math.abs((await positionAt(page, 0.3)) / replay.calls - 0.3) > 0.02);
 
     for (const [control, value, chart, name] of [
       ["#weight", "bytes", "#sizes canvas", "live"],
@@ -116,31 +64,117 @@ test("a trace's page agrees with the replay, and its controls work", () =>
     }
   }));
 
-test("the charts follow the colour scheme and the window", () =>
+test("a holder opens into its stack, and the map and the holders follow each other", () =>
   withReport([PICKLE], async (page) => {
-    const grounds = new Set();
+    const second = await pixels(page, "#map", "holder-1");
+    await page.click("#holders button");
+    await drawn(page);
+    assert.match(await page.innerText("#holders .stack"), /^\/tmp\/train\.py:92 <module>[^]*train\.py:26 mlp[^]*linear\.py/);
+    assert.ok((await pixels(page, "#map", "holder-0")) > 500 && second > 500);
+    assert.equal(await pixels(page, "#map", "holder-1"), 0);
+
+    await page.click("#holders button");
+    await point(page, "#map", 0.5);
+    const [block, name] = (await page.innerText("#tooltip")).split("\n");
+    assert.doesNotMatch(block, /0x|stream/);
+    await page.mouse.down();
+    await page.mouse.up();
+    assert.equal(await page.innerText("#holders .picked bdi"), name);
+  }));
+
+test("a leak is named, and the holders and the map follow the moment", () =>
+  withReport([leakyJob()], async (page) => {
+    assert.match(await page.innerText("#happened"), /outputs keeps growing/);
+    assert.match(await page.innerText("#leaks tbody"), /^\s*outputs\s+50\.00 MiB a step\s+[\d.]+ GiB\s*$/);
+    assert.match(await page.innerText("#growth tbody"), /^\s*outputs\s+1\.90 GiB\s+50\.00 MiB a step\s*$/);
+    assert.match(await page.innerText("#holders tbody"), /^\s*warm-up/);
+    assert.equal(await pixels(page, "#map", "holder-1"), 0);
+    assert.ok((await pixels(page, "#timeline canvas", "other")) > 500, "the steps are drawn");
+
+    await point(page, "#timeline .u-over", 0.9);
+    await page.mouse.down();
+    await page.mouse.up();
+    await drawn(page);
+    assert.match(await page.innerText("#now"), /step 36/);
+    assert.match(await page.innerText("#holders tbody"), /^\s*outputs/);
+    assert.ok((await pixels(page, "#map", "holder-1")) > 500);
+  }));
+
+test("the keyboard reaches moments, zoom, holders, blocks and bars", () =>
+  withReport([leakyJob()], async (page) => {
+    await press(page, "#moment", "End");
+    assert.match(await page.innerText("#now"), /^After call 134 .*2\.36 GiB is live in 52 blocks/);
+    await press(page, "#zoom-in", "Enter", "Enter");
+    assert.ok((await positionAt(page, 0.01)) >= 100);
+
+    assert.doesNotMatch(await page.innerText("#holders"), /projection\.11/);
+    await press(page, '#holders [data-key="others"]', "Enter", "Tab", "Enter");
+    assert.match(await page.innerText("#holders"), /projection\.11/);
+    assert.equal(await page.innerText("#holders .picked button:focus bdi"), `${LAYER}.9`);
+
+    await press(page, "#map", "Home", "ArrowRight", "Enter");
+    assert.equal(await page.innerText("#block bdi"), await page.innerText("#holders .picked bdi"));
+    await press(page, "#from", "Home", "ArrowRight");
+    assert.match(await page.innerText("#growth"), /projection\.0\s+40\.00 MiB/);
+    await press(page, "#sizes", "End");
+    assert.match(await page.innerText("#sizes .u-legend"), /up to 4 GiB[^]*1, 4\.00 GiB/);
+  }));
+
+test("at 390 px nothing spills over, and names are whole", () =>
+  withReport([leakyJob()], async (page) => {
+    await page.setViewportSize({ width: 390, height: 800 });
+    await press(page, "#moment", "End");
+    assert.ok(await page.$eval("html", (html) => html.scrollWidth <= html.clientWidth));
+    const name = await page.getByText(`${LAYER}.0`).first().boundingBox();
+    const cell = await page.locator("#holders td").first().boundingBox();
+    assert.ok(name.width > 150 && name.x + name.width <= cell.x + cell.width + 1 && name.height > 30);
+  }));
+
+test("after Back the controls agree with the drawings", () =>
+  withReport([PICKLE], async (page) => {
+    // Such a listener keeps a browser from preserving the page whole, so that it is loaded again.
+    await page.evaluate(() => addEventListener("unload", () => {}));
+    await page.selectOption("#map-zoom", "4");
+    await press(page, "#moment", "Home");
+    await page.goto(pathToFileURL(saved("other.html", "<!doctype html><title>other</title>")).href);
+    await page.evaluate(() => history.back());
+    await page.waitForSelector("#holders button");
+    await drawn(page);
+    const height = (await page.locator("#map").boundingBox()).height;
+    assert.equal(height, 242 * Number(await page.inputValue("#map-zoom")));
+    assert.equal(Number(await page.inputValue("#moment")), await page.evaluate(() => picked.moment));
+  }));
+
+// Firefox cannot be told to change its scheme while a page is open.
+test("the charts and their keys follow the colour scheme", { skip: isFirefox }, () =>
+  withReport([PICKLE], async (page) => {
+    const [grounds, swatches] = [new Set(), new Set()];
     for (const colorScheme of ["light", "dark"]) {
       await page.emulateMedia({ colorScheme });
       await drawn(page);
       grounds.add(await page.$eval("body", (body) => getComputedStyle(body).backgroundColor));
-      assert.ok((await pixels(page, "#timeline canvas", "pages")) > 500, colorScheme);
+      assert.ok((await pixels(page, "#timeline canvas", "held")) > 300, colorScheme);
+      swatches.add(await page.$eval("#lines .held", (swatch) => getComputedStyle(swatch).backgroundColor));
       assert.ok((await pixels(page, "#map", "holder-0")) > 500, colorScheme);
     }
-    assert.equal(grounds.size, 2);
-    await page.setViewportSize({ width: 420, height: 800 });
-    await drawn(page);
-    assert.equal(await page.evaluate(() => document.documentElement.scrollWidth), 420);
+    assert.deepEqual([grounds.size, swatches.size], [2, 2]);
   }));
 
 test("a snapshot's page shows its message, blocks and holders", () =>
   withReport([SNAPSHOT], async (page) => {
-    assert.match(await page.innerText("#message"), /would pass the limit/);
-    assert.match(await page.innerText("#holders tbody"), /^weights\s+1\s+24\.00 MiB\s+75\.0%/);
+    assert.match(await page.innerText("#happened"), /would pass the limit/);
+    assert.match(await page.innerText("#holders tbody"), /^\s*weights\s+1\s+24\.00 MiB\s+75\.0%/);
     assert.equal(await page.locator("#timeline").count(), 0);
     const ratio = (await pixels(page, "#map", "holder-0")) / (await pixels(page, "#map", "pending"));
     assert.ok(Math.abs(ratio - 6) < 0.1, `24 MiB are drawn ${ratio} times as large as 4 MiB`);
     await point(page, "#map", 0.5);
-    assert.match(await page.innerText("#tooltip"), /24\.00 MiB at 0x7f0000000000\nweights/);
+    assert.match(await page.innerText("#tooltip"), /24\.00 MiB at 0x7f0000000000 \(pages, stream 0x0\)\nweights/);
+  }));
+
+test("a snapshot of two devices draws the one that failed", () =>
+  withReport([inRepository("cli/tests/data/two-devices.json")], async (page) => {
+    assert.match(await page.innerText("body"), /snapshot of gpu:1[^]*out of memory on gpu:1[^]*student/);
+    assert.doesNotMatch(await page.innerText("body"), /teacher|Efficiency/);
   }));
 
 test("tags and names stay text", async () => {
@@ -166,8 +200,9 @@ test("tags and names stay text", async () => {
 test("a replay that ran out of memory says so", async () => {
   for (const limit of ["0.8x", "1KiB"]) {
     await withReport(["--limit", limit, PICKLE], async (page) => {
-      assert.match(await page.innerText("#message"), /out of memory/);
-      assert.match(await page.innerText("#map-title"), /when memory ran out/);
+      assert.match(await page.innerText("#happened"), /ran out of memory under its limit[^]*Asked by\s+(train\.py|backward):[^]*Next step/);
+      assert.equal(await page.innerText("#figures"), "");
+      assert.match(await page.innerText("#outlook"), /would hold 6\.\d+ GiB/);
     });
   }
 });
@@ -186,7 +221,8 @@ test("two million calls make a small page that keeps a spike of one call", () =>
   const file = saved("long.csv", `op,id,bytes\n${Array.from({ length: calls / 2 }, (_, index) => round(index)).join("")}`);
   return withReport([file], async (page, path) => {
     assert.ok(readFileSync(path).length < 2 ** 21);
-    assert.equal(await page.evaluate(() => Math.max(...report.history.mostLiveKib)), 2 ** 22);
+    await point(page, "#timeline .u-over", 0.777777);
+    assert.match(await page.innerText("#tooltip"), /live: 4\.00 GiB/);
     await assertZooms(page, calls);
   });
 });

@@ -5,10 +5,13 @@
 
 mod check;
 mod csv;
+mod diagnosis;
 mod info;
+mod made_up;
 mod pickle;
 mod recording;
 mod replay;
 mod report;
 mod support;
+mod torch;
 mod traces;

@@ -29,6 +29,8 @@ pub fn survey(head: &[u8], contents: impl Read, device: Option<&str>) -> Result<
         gaps,
         inherited,
         recorded_peak_held: None,
+        device: None,
+        stacks: Default::default(),
         notes: Vec::new(),
     })
 }

@@ -1,15 +1,15 @@
 //! The rows of RMM's logging adaptor.
 
-use std::collections::HashSet;
 use std::io::Read;
 
 use anyhow::{Result, bail, ensure};
+use foldhash::{HashSet, HashSetExt};
 
 use super::row::Row;
 use super::table::{Column, Layout};
-use crate::input::Order;
 use crate::input::entry::{Allocation, Call, Entry, StreamName};
 use crate::input::tracker::MAX_LIVE_BLOCKS;
+use crate::input::{Order, Request};
 
 const SECOND: u64 = 1_000_000_000;
 const DAY: u64 = 24 * 3600 * SECOND;
@@ -25,7 +25,7 @@ pub fn entry(row: &Row, clock: &mut Clock) -> Result<Option<Entry>> {
     let time = row.has(Column::Time).then(read_time).transpose()?;
     let block = block(row)?;
     let call = if is_refusal {
-        Call::Refused { bytes: block.bytes }
+        Call::Refused(Request { bytes: block.bytes, ..Request::default() })
     } else if block.key == 0 {
         return Ok(None);
     } else if is_free {

@@ -3,7 +3,9 @@
 
 mod history;
 mod object;
+mod origins;
 mod pickle;
+mod steps;
 
 use std::collections::BTreeMap;
 use std::io::BufRead;
@@ -13,8 +15,9 @@ use anyhow::{Context, Result, ensure};
 use super::choose_device;
 use super::trace::{Format, Survey};
 use super::tracker::Gaps;
-use history::History;
+use history::{History, Kinds};
 use object::Object;
+use origins::Origins;
 use pickle::Pickle;
 
 pub use pickle::MAGIC as PICKLE_MAGIC;
@@ -29,18 +32,28 @@ pub fn load(contents: impl BufRead, wanted: Option<&str>) -> Result<Survey> {
     let (pickle, value) = Pickle::read(contents)?;
     let devices = devices(Object { pickle: &pickle, value })?;
     let named = devices.iter().map(|(index, device)| (format!("gpu:{index}"), device.traffic()));
-    let (chosen, note) = choose_device(&named.collect::<Vec<_>>(), wanted)?;
-    let device = &devices[chosen].1;
+    let failures = devices
+        .iter()
+        .enumerate()
+        .filter_map(|(at, (_, device))| Some((device.failure_time()?, at)));
+    let failed = failures.max().map(|(_, at)| at);
+    let (chosen, note) = choose_device(&named.collect::<Vec<_>>(), wanted, failed)?;
+    let (number, device) = &devices[chosen];
 
-    let mut history = History::default();
+    let mut origins = Origins::new(&pickle, &device.entries);
+    let mut history = History::new(Kinds::of(&device.entries));
     for (index, &entry) in device.entries.iter().enumerate() {
         let next = device.entries.get(index + 1).copied();
-        let added = history.add(entry, next);
+        let added = history.add(entry, next, &mut origins);
         added.with_context(|| format!("entry {} of the history", index + 1))?;
     }
     for (index, &segment) in device.segments.iter().enumerate() {
-        history.add_final(segment).with_context(|| format!("segment {}", index + 1))?;
+        history
+            .add_final(segment, &mut origins)
+            .with_context(|| format!("segment {}", index + 1))?;
     }
+    history.finish();
+    let omission = history.omission();
     let no_history = "The snapshot has no history, so only its live blocks are replayed. \
                       Call torch.cuda.memory._record_memory_history() early in the program.";
     let no_history = device.entries.is_empty().then(|| no_history.into());
@@ -50,17 +63,22 @@ pub fn load(contents: impl BufRead, wanted: Option<&str>) -> Result<Survey> {
         recorded_peak_held.filter(|_| !history.inherited.is_empty()).map(|_| older_cache.into());
     Ok(Survey {
         recorded_peak_held,
+        device: Some(format!("gpu:{number}")),
+        stacks: origins.into_stacks(),
         format: Format::Loaded(history.entries),
         gaps: Gaps::AllocationsAndFrees,
         inherited: history.inherited.into_values().collect(),
-        notes: note.into_iter().chain(no_history).chain(older_cache).collect(),
+        notes: note.into_iter().chain(no_history).chain(omission).chain(older_cache).collect(),
     })
 }
 
 /// The devices that have segments or history, by index.
 fn devices(top: Object<'_>) -> Result<Vec<(u64, Device<'_>)>> {
+    // `torch.cuda.memory_snapshot()` gives just the list of segments.
+    let is_bare = top.items().next().is_some_and(|first| first.get("total_size").is_some());
+    let segments = if is_bare { Some(top) } else { top.get("segments") };
     ensure!(
-        top.get("segments").or(top.get("device_traces")).is_some(),
+        segments.or(top.get("device_traces")).is_some(),
         "the pickle is no PyTorch memory snapshot: it has neither `segments` nor `device_traces`"
     );
     // Each entry, segment and block is a dictionary of its own, unless the pickle repeats lists.
@@ -70,7 +88,7 @@ fn devices(top: Object<'_>) -> Result<Vec<(u64, Device<'_>)>> {
         left.map(|left| unvisited = left).context("the snapshot lists the same objects repeatedly")
     };
     let mut devices = BTreeMap::<u64, Device>::new();
-    for segment in top.list("segments") {
+    for segment in segments.into_iter().flat_map(Object::items) {
         visit(1 + segment.list("blocks").count())?;
         let index = segment.number("device").unwrap_or(0);
         devices.entry(index).or_default().segments.push(segment);
@@ -85,6 +103,12 @@ fn devices(top: Object<'_>) -> Result<Vec<(u64, Device<'_>)>> {
 }
 
 impl Device<'_> {
+    /// When it last ran out of memory, if it did; 0 in a history without times.
+    fn failure_time(&self) -> Option<u64> {
+        let last = self.entries.iter().rfind(|entry| entry.text("action") == Some("oom"))?;
+        Some(last.number("time_us").unwrap_or(0))
+    }
+
     fn traffic(&self) -> u64 {
         let moved = self.entries.iter().filter_map(|entry| entry.number("size"));
         let held = self.segments.iter().filter_map(|segment| segment.number("total_size"));

@@ -60,6 +60,10 @@ impl Pickle {
         self.containers.len()
     }
 
+    pub fn texts(&self) -> impl Iterator<Item = &str> {
+        self.texts.iter().map(|text| &**text)
+    }
+
     pub fn items(&self, value: Value) -> Option<&[Value]> {
         match value {
             Value::Items(index) => Some(&self.containers[index]),

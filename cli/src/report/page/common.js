@@ -3,6 +3,20 @@
 const byId = (id) => document.getElementById(id);
 const report = JSON.parse(byId("data").textContent);
 
+/** What the reader has picked: a place in `report.moments`, and one in `report.holders` or null. */
+const picked = { moment: 0, holder: null };
+const followers = [];
+
+/** Calls `follow` with each later change to what is picked. */
+const onPick = (follow) => followers.push(follow);
+
+function pick(change) {
+  Object.assign(picked, change);
+  followers.forEach((follow) => follow(change));
+}
+
+const pickedMap = () => report.moments[picked.moment].map;
+
 const KIB = 1024;
 const UNITS = ["B", "KiB", "MiB", "GiB", "TiB"];
 
@@ -24,6 +38,8 @@ function element(name, properties, ...children) {
   return made;
 }
 
+const cell = (text, className = "") => element("td", { className }, text);
+
 function swatch(name) {
   const made = element("span", { className: `swatch ${name}` });
   made.style.background = `var(--${name})`;
@@ -32,6 +48,15 @@ function swatch(name) {
 
 /** Keeps a right-to-left mark in a tag from reordering the text around it. */
 const isolated = (text) => element("bdi", {}, text);
+
+/** Where a key leads in a row of `count` things, or undefined if it is not a key that moves. */
+function moveByKey(event, at, count) {
+  const leap = Math.ceil(count / 10);
+  const moves = { ArrowLeft: at - 1, ArrowRight: at + 1, ArrowUp: at - leap, ArrowDown: at + leap, Home: 0, End: count - 1 };
+  if (!(event.key in moves) || event.altKey || event.metaKey || !count) return undefined;
+  event.preventDefault();
+  return Math.max(0, Math.min(count - 1, moves[event.key]));
+}
 
 /** Shows `lines` beside the pointer, or nothing if there are none. */
 function showTooltip(event, lines) {

@@ -1,6 +1,7 @@
 // Fills in the page.
 
-const cell = (...content) => element("td", {}, ...content);
+const answer = (text) => element("p", { className: "answer" }, text);
+const failureCard = (...content) => element("div", { className: "failure", role: "alert" }, ...content);
 
 function showFigures(figures) {
   const present = figures.filter(([, value]) => value);
@@ -8,25 +9,25 @@ function showFigures(figures) {
   byId("figures").append(...present.map(card));
 }
 
-function showHolders({ holders, live }) {
-  const rest = (key) => holders.reduce((left, holder) => left - holder[key], live[key]);
-  const row = (index, name, { blocks, bytes }) =>
-    element(
-      "tr",
-      {},
-      element("td", { title: name }, swatch(holderColour(index)), isolated(name)),
-      ...[formatCount(blocks), formatSize(bytes), formatShare(bytes, live.bytes)].map((text) => cell(text)),
-    );
-  const rows = holders.map((holder, index) =>
-    row(index, holder.isTag ? holder.name : `untagged, ${holder.name} each`, holder),
-  );
-  if (rest("blocks")) rows.push(row(undefined, "all others", { blocks: rest("blocks"), bytes: rest("bytes") }));
-  byId("holders").tBodies[0].append(...rows);
+function showFailure([{ headline, facts }, asker]) {
+  const [askedBy, ...rest] = facts.map(([label, text]) => [element("dt", {}, label), element("dd", {}, isolated(text))]);
+  if (report.holders[asker]?.stacks) {
+    askedBy[1].append(element("details", {}, element("summary", {}, "Call stack"), ...stacksOf(asker)));
+  }
+  byId("happened").append(failureCard(answer(headline), element("dl", {}, ...askedBy, ...rest.flat())));
+}
+
+function showClaim({ text, caveats }) {
+  const caveat = element("p", { className: "caveat" }, caveats.join(" "));
+  byId("outlook").append(element("div", { className: "claim" }, answer(text), caveat));
 }
 
 function showStrategies({ strategies, recordedPeakHeld, peakLive }) {
   const recorded = recordedPeakHeld ? [{ name: "PyTorch, as recorded", peakHeld: recordedPeakHeld }] : [];
-  const runs = [...strategies, ...recorded];
+  const { limit } = pickedMap();
+  if (limit !== null) byId("strategies").createCaption().append(`The replays under the limit of ${formatSize(limit)}`);
+  const [own, ...others] = strategies.map((run, index) => ({ ...run, name: runName(run, index) }));
+  const runs = [own, ...recorded, ...others];
   const widest = Math.max(...runs.map((run) => run.peakHeld));
   const bar = (part, whole, ...inner) => {
     const made = element("div", {}, ...inner);
@@ -43,55 +44,70 @@ function showStrategies({ strategies, recordedPeakHeld, peakLive }) {
         { className: "bar" },
         failedCall ? `ran out at call ${formatCount(failedCall)}` : bar(peakHeld, widest, bar(peakLive, peakHeld)),
       ),
-      cell(formatSize(peakHeld)),
-      cell(failedCall ? "out of memory" : peakOverflow ? "overflowed" : formatShare(peakLive, peakHeld)),
-      cell(driverCalls === undefined ? "–" : formatCount(driverCalls)),
+      // A replay that stopped never reached its peak.
+      cell(failedCall ? "–" : formatSize(peakHeld)),
+      cell(failedCall ? "ran out" : peakOverflow ? "overflowed" : formatShare(peakLive, peakHeld)),
+      cell(driverCalls === undefined || failedCall ? "–" : formatCount(driverCalls), "minor"),
     );
   byId("strategies").tBodies[0].append(...runs.map(row));
 }
 
-function showTrace(history, map) {
-  const [{ name, peakHeld, peakOverflow, failedCall }] = history.strategies;
+function showTrace(history) {
+  const [{ peakHeld, peakOverflow, failedCall }] = history.strategies;
   const extent = `${plural(history.calls, "call")} on ${plural(history.streams, "stream")}`;
-  byId("subtitle").append(`${extent}, replayed by vralloc on a simulated GPU`);
-  byId("map-title").append(failedCall ? " when memory ran out" : " at the peak");
-  showFigures([
-    ["Peak live", formatSize(history.peakLive)],
-    [`Peak held by ${name}`, formatSize(peakHeld)],
-    ["Peak overflow to the host", peakOverflow && formatSize(peakOverflow)],
-    ["Efficiency", !failedCall && !peakOverflow && formatShare(history.peakLive, peakHeld)],
-    ["Peak held by PyTorch", history.recordedPeakHeld && formatSize(history.recordedPeakHeld)],
-    ["Limit", map.limit !== null && formatSize(map.limit)],
-    [failedCall ? "Live blocks then" : "Live blocks at the peak", formatCount(map.live.blocks)],
-  ]);
+  byId("subtitle").append(`${extent}${report.device ? ` of ${report.device}` : ""}, replayed by vralloc on a simulated GPU`);
+  byId("map-title").textContent = "Where vralloc would put the blocks";
+  showMomentControls();
+  report.failures.forEach(showFailure);
+  if (!report.failures.length) {
+    const leak = report.leaks.length ? `, but ${report.holders[report.leaks[0][0]].name} keeps growing` : "";
+    byId("happened").append(answer(`No request ran out of memory${leak}.`));
+  }
+  const { limit } = pickedMap();
+  if (!failedCall) {
+    showFigures([
+      ["Peak live", formatSize(history.peakLive)],
+      ["Peak held by PyTorch", history.recordedPeakHeld && formatSize(history.recordedPeakHeld)],
+      ["Peak held by vralloc", formatSize(peakHeld)],
+      ["Peak overflow to the host", peakOverflow && formatSize(peakOverflow)],
+      ["Limit", limit !== null && formatSize(limit)],
+    ]);
+  }
+  drawTimeline(history);
+  showLeaks();
+  showGrowth();
+  report.outlook.forEach(showClaim);
   showStrategies(history);
-  drawTimeline(history, map.limit);
   drawSizes(history.sizes);
   drawLifetimes(history);
 }
 
 function showSnapshot(map) {
   document.querySelectorAll("[data-needs-history]").forEach((section) => section.remove());
-  byId("subtitle").append("A vralloc snapshot of ", isolated(map.device));
+  byId("subtitle").append("A vralloc snapshot of ", isolated(report.device));
+  const [headline, ...details] = (report.message ?? "").split("\n");
+  const card = failureCard(answer(headline), element("p", {}, details.join("\n")));
+  byId("happened").append(report.message ? card : answer("The snapshot shows no failure on this device."));
+  byId("leak-verdict").append("A snapshot has one moment, so it cannot show growth. Record the job with vralloc's record option.");
+  byId("outlook").append(answer("The job already ran on vralloc. Make a report of a recording to see which cards it fits."));
   showFigures([
     ["Live", formatSize(map.live.bytes)],
     ["Held", formatSize(map.held)],
     ["Overflow to the host", map.overflow && formatSize(map.overflow)],
     ["Peak overflow", map.peakOverflow && formatSize(map.peakOverflow)],
     ["Asleep", map.asleep && formatSize(map.asleep)],
-    ["Efficiency", !map.overflow && !map.asleep && formatShare(map.live.bytes, map.held)],
+    ["Efficiency", !report.message && !map.overflow && !map.asleep && formatShare(map.live.bytes, map.held)],
     ["Limit", map.limit !== null && formatSize(map.limit)],
     ["Live blocks", formatCount(map.live.blocks)],
   ]);
-  drawSizes(map.sizes);
+  drawSizes(report.sizes);
 }
 
 document.title = `${report.file} – vralloc report`;
 byId("file").append(report.file);
-byId("message").append(report.message ?? "");
-byId("message").hidden = !report.message;
 byId("notes").append(...report.notes.map((note) => element("li", {}, note)));
-showHolders(report.map);
-if (report.history) showTrace(report.history, report.map);
-else showSnapshot(report.map);
-drawMap(report.map);
+if (report.history) showTrace(report.history);
+else showSnapshot(pickedMap());
+showHolders();
+drawMap();
+pick({ moment: picked.moment });

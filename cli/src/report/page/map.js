@@ -5,27 +5,37 @@ const ROW_HEIGHT = 22;
 const BLOCK_HEIGHT = 15;
 const PAGE_HEIGHT = 3;
 
-const holderColour = (index) => (index === undefined ? "other" : `holder-${index}`);
-const pieceColour = (piece) => (piece.state === "live" ? holderColour(piece.holder) : piece.state);
+/** The opacity of other blocks while a holder is picked. */
+const FADED = 0.2;
 
-function describePiece(map, piece) {
-  const state = { live: "Live block", pending: "Freed, but still in use", free: "Free" }[piece.state];
+/** A piece's `owner` is its holder if it is live, and else its state. */
+const unpack = ([start, end, count, size, owner]) => ({ start, end, count, size, owner });
+const isLive = (piece) => typeof piece.owner === "number";
+const pieceColour = (piece) => (isLive(piece) ? holderColour(piece.owner) : piece.owner);
+
+function describePiece(map, index) {
+  const piece = unpack(map.pieces[index]);
+  const state = { pending: "Freed, but still in use", free: "Free" }[piece.owner] ?? "Live block";
   const run = `${formatCount(piece.count)} small blocks, ${formatSize(piece.end - piece.start)} in all. The largest:`;
   const lines = [
     piece.count > 1 && run,
-    `${state}: ${formatSize(piece.size)} at ${piece.address}`,
-    piece.tag !== undefined && isolated(piece.tag),
-    map.heaps[piece.heap],
+    `${state}: ${formatSize(piece.size)} ${map.whereabouts?.[index] ?? ""}`,
+    isLive(piece) && isolated(report.holders[piece.owner].name),
   ];
   return lines.filter(Boolean);
 }
 
-function drawMap(map) {
-  const [canvas, zoom] = [byId("map"), byId("map-zoom")];
+function drawMap() {
+  const [canvas, zoom, frame] = [byId("map"), byId("map-zoom"), byId("map-frame")];
   const rows = () => MAP_ROWS * Number(zoom.value);
-  const rowBytes = () => map.mapped / rows();
+  // One scale for all moments, so that the map fills as memory does.
+  const longest = Math.max(1, ...report.moments.map(({ map }) => map.mapped));
+  const rowBytes = () => longest / rows();
+  /** The piece that the keyboard or a click has reached. */
+  let current = -1;
 
   function draw(width) {
+    const map = pickedMap();
     // Browsers refuse very tall canvases.
     const scale = Math.min(devicePixelRatio, 3);
     canvas.style.height = `${rows() * ROW_HEIGHT}px`;
@@ -47,7 +57,16 @@ function drawMap(map) {
       }
     }
 
-    for (const piece of map.pieces) fill(piece.start, piece.end, pieceColour(piece), 0, BLOCK_HEIGHT);
+    for (const piece of map.pieces.map(unpack)) {
+      context.globalAlpha = picked.holder === null || piece.owner === picked.holder ? 1 : FADED;
+      fill(piece.start, piece.end, pieceColour(piece), 0, BLOCK_HEIGHT);
+    }
+    context.globalAlpha = 1;
+    if (current >= 0) {
+      const { start, end } = unpack(map.pieces[current]);
+      const visibleEnd = Math.max(end, start + (3 * bytesPerRow) / width);
+      for (const top of [0, BLOCK_HEIGHT - 2]) fill(start, visibleEnd, "text", top, 2);
+    }
     map.pageEnds.forEach((end, index) => {
       fill(map.pageEnds[index - 1] ?? 0, end, index % 2 ? "other" : "rule", BLOCK_HEIGHT + 1, PAGE_HEIGHT);
     });
@@ -63,11 +82,41 @@ function drawMap(map) {
     );
   }
 
-  zoom.addEventListener("change", keepDrawn(byId("map-frame"), draw));
+  const redraw = keepDrawn(frame, draw);
+
+  function reach(index) {
+    current = index;
+    const lines = index < 0 ? [] : describePiece(pickedMap(), index);
+    byId("block").replaceChildren(...lines.map((line) => element("div", {}, line)));
+    redraw();
+  }
+
+  function openHolder() {
+    const piece = current >= 0 && unpack(pickedMap().pieces[current]);
+    pick({ holder: piece && isLive(piece) && piece.owner !== picked.holder ? piece.owner : null });
+  }
+
+  function pieceUnder(event) {
+    const at = (Math.floor(event.offsetY / ROW_HEIGHT) + event.offsetX / canvas.clientWidth) * rowBytes();
+    return pickedMap().pieces.findIndex(([start, end]) => start <= at && at < end);
+  }
+
+  onPick((change) => reach("moment" in change ? -1 : current));
+  zoom.addEventListener("change", redraw);
   canvas.addEventListener("pointerleave", (event) => showTooltip(event, []));
   canvas.addEventListener("pointermove", (event) => {
-    const at = (Math.floor(event.offsetY / ROW_HEIGHT) + event.offsetX / canvas.clientWidth) * rowBytes();
-    const piece = map.pieces.find(({ start, end }) => start <= at && at < end);
-    showTooltip(event, piece ? describePiece(map, piece) : []);
+    const index = pieceUnder(event);
+    showTooltip(event, index < 0 ? [] : describePiece(pickedMap(), index));
+  });
+  canvas.addEventListener("click", (event) => {
+    current = pieceUnder(event);
+    openHolder();
+  });
+  canvas.addEventListener("keydown", (event) => {
+    if (event.key === "Enter") openHolder();
+    const index = moveByKey(event, current, pickedMap().pieces.length);
+    if (index === undefined) return;
+    reach(index);
+    frame.scrollTop = (unpack(pickedMap().pieces[index]).start / rowBytes() - MAP_ROWS / 2) * ROW_HEIGHT;
   });
 }

@@ -1,0 +1,16 @@
+//! What a trace says about the job itself: why it ran out of memory, and what leaks. `replay`
+//! prints this and `report` draws it, in the same words.
+
+mod extent;
+mod failure;
+mod holder;
+mod leaks;
+
+pub use extent::Extent;
+pub use failure::Failure;
+pub use holder::Holder;
+pub use leaks::Leaks;
+
+pub fn plural(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}

@@ -1,0 +1,52 @@
+// The holders that keep growing, and those that grew between two moments.
+
+function showLeaks() {
+  byId("leak-verdict").append(report.leakVerdict);
+  keepListed(
+    byId("leaks"),
+    () => report.leaks.map(([holder, rate, bytes]) => ({ holder, rate, bytes })),
+    ({ rate, bytes }) => [cell(rate), cell(formatSize(bytes), "minor")],
+  );
+}
+
+/** Holders that have more at the `late` moment than at the `early` one, by how much more. */
+function growth(early, late) {
+  const before = new Map(early.map.holders.map(([holder, , bytes]) => [holder, bytes]));
+  const changes = late.map.holders.map(([holder, , bytes]) => ({ holder, bytes: bytes - (before.get(holder) ?? 0) }));
+  return changes.filter(({ bytes }) => bytes > 0).sort((a, b) => b.bytes - a.bytes);
+}
+
+function rateBetween(early, late, bytes) {
+  const { stepCalls, stepsPerMark } = report.history;
+  const steps = stepsPerMark * stepCalls.filter((end) => early.call < end && end <= late.call).length;
+  if (steps) return `${formatSize(bytes / steps)} a step`;
+  return `${formatSize((100 * bytes) / (late.call - early.call))} every 100 calls`;
+}
+
+function showGrowth() {
+  // The ends of two steps are alike but for what the job has kept, so the comparison starts there.
+  const stepEnds = report.history.stepCalls.map(momentAt).filter((moment) => moment >= 0);
+  const ends = stepEnds.length > 1 ? [stepEnds[0], stepEnds.at(-1)] : [0, report.moments.length - 1];
+  const moments = () => [Math.min(...ends), Math.max(...ends)].map((moment) => report.moments[moment]);
+  const fill = keepListed(
+    byId("growth"),
+    () => growth(...moments()),
+    ({ bytes }) => [cell(formatSize(bytes)), cell(rateBetween(...moments(), bytes))],
+  );
+  const setSliders = ["from", "to"].map((id, side) =>
+    momentSlider(byId(id), (moment) => {
+      ends[side] = moment;
+      describe();
+      fill();
+    }),
+  );
+  function describe() {
+    setSliders.forEach((set, side) => set(ends[side]));
+    const [early, late] = moments();
+    byId("span").textContent =
+      `From ${describeCall(early.call)} to ${describeCall(late.call)}, live memory went from ` +
+      `${formatSize(early.map.live.bytes)} to ${formatSize(late.map.live.bytes)}.` +
+      (growth(early, late).length ? "" : " No holder grew.");
+  }
+  describe();
+}
