@@ -15,7 +15,7 @@ use crate::diagnosis::Holder;
 /// Smaller holders than these are summed in one row.
 const MAX_HOLDERS: usize = 2000;
 /// With more blocks or pages than this, neighbours too small to see are drawn as one.
-const MAX_PIECES: u64 = 1 << 13;
+pub(super) const MAX_PIECES: u64 = 1 << 13;
 
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -79,11 +79,11 @@ enum Owner {
 
 impl Map {
     pub fn of_snapshot(device: &Device, holders: &mut Holders) -> Map {
-        Map::new(device, holders, Some(Vec::new()))
+        Map::new(device, holders, MAX_PIECES, Some(Vec::new()))
     }
 
-    pub(super) fn of_replay(device: &Device, holders: &mut Holders) -> Map {
-        Map::new(device, holders, None)
+    pub(super) fn of_replay(device: &Device, holders: &mut Holders, pieces: u64) -> Map {
+        Map::new(device, holders, pieces, None)
     }
 
     /// Before the first call.
@@ -91,7 +91,12 @@ impl Map {
         Map { limit, ..Map::default() }
     }
 
-    fn new(device: &Device, holders: &mut Holders, whereabouts: Option<Vec<String>>) -> Map {
+    fn new(
+        device: &Device,
+        holders: &mut Holders,
+        pieces: u64,
+        whereabouts: Option<Vec<String>>,
+    ) -> Map {
         let pages = || device.heaps.iter().flat_map(|heap| &heap.pages);
         let mut map = Map {
             whereabouts,
@@ -105,7 +110,7 @@ impl Map {
         };
         let owners = map.count(device, holders);
         let total: u64 = pages().map(|page| page.size).sum();
-        let grain = |count: u64| if count > MAX_PIECES { total / MAX_PIECES } else { 0 };
+        let grain = |count: u64| if count > pieces { total / pieces } else { 0 };
         let blocks = map.live.blocks + map.pending.blocks + map.free.blocks;
         let (page_grain, block_grain) = (grain(map.page_count), grain(blocks));
         for heap in device.heaps.iter().filter(|heap| !heap.pages.is_empty()) {

@@ -116,6 +116,7 @@ test("the keyboard reaches moments, zoom, holders, blocks and bars", () =>
     assert.equal(await page.innerText("#block bdi"), await page.innerText("#holders .picked bdi"));
     await press(page, "#from", "Home", "ArrowRight");
     assert.match(await page.innerText("#growth"), /projection\.0\s+40\.00 MiB/);
+    assert.match(await page.innerText("#span"), /includes working memory/);
     await press(page, "#sizes", "End");
     assert.match(await page.innerText("#sizes .u-legend"), /up to 4 GiB[^]*1, 4\.00 GiB/);
   }));

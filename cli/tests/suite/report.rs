@@ -113,6 +113,16 @@ fn many_blocks_give_a_bounded_page_with_exact_totals() {
 }
 
 #[test]
+fn thousands_of_live_blocks_make_maps_coarser_and_leave_many_moments() {
+    let rows: String = (0..3000).map(|id| format!("alloc,{id},4194304\n")).collect();
+    let page = report(&[path(&saved(format!("op,id,bytes\n{rows}")))]);
+    let moments = page["moments"].as_array().unwrap();
+    let pieces =
+        |back: usize| moments[moments.len() - back]["map"]["pieces"].as_array().unwrap().len();
+    assert!(moments.len() > 100 && pieces(1) >= 3000 && pieces(2) < 1000);
+}
+
+#[test]
 fn a_failure_leaves_existing_files_alone() {
     let (trace, bad, old) = (saved("op,id,bytes\nalloc,1,1\n"), saved("nonsense"), saved("old"));
     assert_has(&vralloc(&["report", path(&trace), "-o", path(&trace)]).err, "the file being read");

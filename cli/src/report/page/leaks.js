@@ -16,11 +16,19 @@ function growth(early, late) {
   return changes.filter(({ bytes }) => bytes > 0).sort((a, b) => b.bytes - a.bytes);
 }
 
+const areStepEnds = (...moments) => moments.every(({ call }) => report.history.stepCalls.includes(call));
+
 function rateBetween(early, late, bytes) {
   const { stepCalls, stepsPerMark } = report.history;
   const steps = stepsPerMark * stepCalls.filter((end) => early.call < end && end <= late.call).length;
-  if (steps) return `${formatSize(bytes / steps)} a step`;
+  // Across the end of just one step, the two moments may be only a few calls apart.
+  if (steps > 1 || areStepEnds(early, late)) return `${formatSize(bytes / steps)} a step`;
   return `${formatSize((100 * bytes) / (late.call - early.call))} every 100 calls`;
+}
+
+function remark(early, late) {
+  if (!growth(early, late).length) return " No holder grew.";
+  return areStepEnds(early, late) ? "" : " This includes working memory, unless both are at the same place in a step.";
 }
 
 function showGrowth() {
@@ -46,7 +54,7 @@ function showGrowth() {
     byId("span").textContent =
       `From ${describeCall(early.call)} to ${describeCall(late.call)}, live memory went from ` +
       `${formatSize(early.map.live.bytes)} to ${formatSize(late.map.live.bytes)}.` +
-      (growth(early, late).length ? "" : " No holder grew.");
+      remark(early, late);
   }
   describe();
 }

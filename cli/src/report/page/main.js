@@ -60,7 +60,7 @@ function showTrace(history) {
   showMomentControls();
   report.failures.forEach(showFailure);
   if (!report.failures.length) {
-    const leak = report.leaks.length ? `, but ${report.holders[report.leaks[0][0]].name} keeps growing` : "";
+    const leak = report.leaks.length ? `, but the memory of ${report.holders[report.leaks[0][0]].name} keeps growing` : "";
     byId("happened").append(answer(`No request ran out of memory${leak}.`));
   }
   const { limit } = pickedMap();

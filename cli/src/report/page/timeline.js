@@ -132,7 +132,7 @@ function drawTimeline(history) {
   const options = {
     width: frame.clientWidth,
     height: 230,
-    padding: [16, 24, 0, 0],
+    padding: [16, 36, 0, 0],
     legend: { show: false },
     cursor: { y: false, points: { show: false }, drag: { dist: 4 } },
     scales: { x: { time: false }, y: fromZero },
@@ -187,7 +187,7 @@ function drawTimeline(history) {
     const box = element("input", { type: "checkbox", checked: show, autocomplete: "off", onchange });
     byId("lines").append(element("label", {}, box, swatch(name), label));
   });
-  if (history.stepCalls.length) byId("lines").append(element("span", {}, "dotted lines: ends of steps"));
+  if (history.stepCalls.length) byId("lines").append(element("span", {}, "dotted lines: ends of steps, as many as fit"));
   keepSized(chart, frame);
 }
 
