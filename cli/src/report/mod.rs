@@ -120,11 +120,7 @@ fn of_trace(file: String, mut trace: Trace, setup: &Setup) -> Result<Report> {
     let subject = Subject::Trace {
         failures: failures.into_iter().map(with_asker).collect(),
         leak_verdict: leaks.verdict,
-        leaks: leaks
-            .list
-            .into_iter()
-            .map(|leak| (holders.place(leak.holder), leak.rate, leak.growth_bytes))
-            .collect(),
+        leaks: leaks.list.into_iter().map(|leak| (holders.place(leak.holder), leak.rate)).collect(),
         outlook,
         history: Box::new(history),
     };

@@ -52,8 +52,8 @@ pub enum Subject {
         /// Each with the place of its asker among the holders.
         failures: Vec<(Failure, Option<usize>)>,
         leak_verdict: String,
-        /// Each holder's place, its rate and its growth.
-        leaks: Vec<(usize, String, u64)>,
+        /// Each holder's place and its rate.
+        leaks: Vec<(usize, String)>,
         outlook: Vec<Claim>,
         history: Box<History>,
     },

@@ -64,6 +64,17 @@ test("a trace's page agrees with the replay, and its controls work", () =>
     }
   }));
 
+test("the page of a job that really crashed leads with the failure, and names the leak", () =>
+  withReport([inRepository("cli/tests/data/leak.pickle.xz")], async (page) => {
+    assert.match(
+      await page.innerText("main"),
+      /^What happened\?\s+The job ran out of memory on gpu:0 when it asked for 128\.00 MiB[^]*Next step\s+Find .*crash\.py:25/,
+    );
+    assert.match(await page.innerText("#now"), /817\.06 MiB is live/);
+    assert.match(await page.innerText("#leaks tbody"), /^\s*crash\.py:25 train\s+32\.00 MiB a step/);
+    assert.match(await page.innerText("#outlook"), /To get past the failed request the job needs 945\.06 MiB/);
+  }));
+
 test("a holder opens into its stack, and the map and the holders follow each other", () =>
   withReport([PICKLE], async (page) => {
     const second = await pixels(page, "#map", "holder-1");
@@ -85,7 +96,7 @@ test("a holder opens into its stack, and the map and the holders follow each oth
 test("a leak is named, and the holders and the map follow the moment", () =>
   withReport([leakyJob()], async (page) => {
     assert.match(await page.innerText("#happened"), /outputs keeps growing/);
-    assert.match(await page.innerText("#leaks tbody"), /^\s*outputs\s+50\.00 MiB a step\s+[\d.]+ GiB\s*$/);
+    assert.match(await page.innerText("#leaks tbody"), /^\s*outputs\s+50\.00 MiB a step\s*$/);
     assert.match(await page.innerText("#growth tbody"), /^\s*outputs\s+1\.90 GiB\s+50\.00 MiB a step\s*$/);
     assert.match(await page.innerText("#holders tbody"), /^\s*warm-up/);
     assert.equal(await pixels(page, "#map", "holder-1"), 0);

@@ -40,6 +40,15 @@ fn a_leak_is_named_with_its_rate() {
 }
 
 #[test]
+fn a_job_that_really_crashed_is_told_the_line_that_leaks() {
+    let out = replay(std::fs::read(data("leak.pickle.xz")).unwrap(), &[]).out;
+    assert_has(&out, "ran out of memory on gpu:0 when it asked for 128.00 MiB");
+    assert_has(&out, "backward or C++ after crash.py:22 train");
+    assert_has(&out, "Find what keeps the memory of crash.py:25 train");
+    assert!(out.ends_with("a step.\n  32.00 MiB a step  crash.py:25 train\n"), "{out}");
+}
+
+#[test]
 fn what_stops_growing_is_no_leak() {
     let cache = |step| if step < 25 { kept(step, MIB, "cache") } else { String::new() };
     let queue = |step| {

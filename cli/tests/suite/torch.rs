@@ -16,13 +16,13 @@ const LINEAR: &str = "/venv/site-packages/torch/nn/linear.py";
 fn a_block_is_named_after_the_programs_own_line() {
     let llama = "/venv/site-packages/transformers/llama.py";
     let cases: [(&[&str], &str); 7] = [
-        (&[], "outside Python, as in the backward pass"),
         (&["/job/teacher/model.py", "/job/train.py"], "teacher/model.py:40 run"),
         (&[LINEAR, "/job/student/model.py"], "student/model.py:40 run"),
         (&[LINEAR, llama, "/job/train.py"], "train.py:40 run → llama.py:40 run"),
         (&["/usr/lib/python3.12/copy.py", "<stdin>"], "<stdin>:40 run → copy.py:40 run"),
         (&[LINEAR, llama], "llama.py:40 run"),
         (&[LINEAR], "linear.py:40 run"),
+        (&[], "backward or C++ after linear.py:40 run"),
     ];
     let entries: Vec<_> =
         (1..).zip(cases).map(|(key, (files, _))| entry("alloc", key, 1, files)).collect();

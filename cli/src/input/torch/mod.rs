@@ -40,7 +40,7 @@ pub fn load(contents: impl BufRead, wanted: Option<&str>) -> Result<Survey> {
     let (chosen, note) = choose_device(&named.collect::<Vec<_>>(), wanted, failed)?;
     let (number, device) = &devices[chosen];
 
-    let mut origins = Origins::new(&pickle, &device.entries);
+    let mut origins = Origins::new(&pickle);
     let mut history = History::new(Kinds::of(&device.entries));
     for (index, &entry) in device.entries.iter().enumerate() {
         let next = device.entries.get(index + 1).copied();

@@ -45,11 +45,9 @@ impl Line<'_> {
     }
 }
 
-const NO_PYTHON: &str = "outside Python, as in the backward pass";
-
 pub struct Origins<'a> {
-    /// Whether the history was recorded with stacks, so that an entry's lack of one means something.
-    has_stacks: bool,
+    /// The tag of the history's latest request that had a Python stack.
+    latest: Tag,
     /// How many different files end in each tail of a path.
     files_by_tail: HashMap<&'a str, usize>,
     /// The bytes that each tag allocated through each stack, whose innermost line is first.
@@ -57,27 +55,31 @@ pub struct Origins<'a> {
 }
 
 impl<'a> Origins<'a> {
-    pub fn new(pickle: &'a Pickle, entries: &[Object]) -> Self {
+    pub fn new(pickle: &'a Pickle) -> Self {
         let files: HashSet<&str> = pickle.texts().filter(|text| is_python(text)).collect();
         let mut files_by_tail = HashMap::default();
         for tail in files.into_iter().flat_map(tails) {
             *files_by_tail.entry(tail).or_default() += 1;
         }
-        let has_stacks = entries.iter().any(|&entry| python_lines(entry).next().is_some());
-        Origins { has_stacks, files_by_tail, bytes: HashMap::default() }
+        Origins { latest: None, files_by_tail, bytes: HashMap::default() }
     }
 
     /// The program's own label, or else its line of Python. The backward pass runs no Python, so
-    /// there it is the autograd node, if the stack has C++ frames.
+    /// there it is the autograd node if the stack has C++ frames, and else the last line before it.
     pub fn tag(&mut self, object: Object<'a>, bytes: u64) -> Tag {
         let lines: Vec<Line> = python_lines(object).collect();
         let label = object.text("user_metadata").and_then(entry::tag);
         let is_request = matches!(object.text("action"), Some("alloc" | "oom"));
-        let unnamed = || (self.has_stacks && is_request).then(|| NO_PYTHON.to_owned());
+        let unnamed = || {
+            Some(format!("backward or C++ after {}", self.latest.as_ref().filter(|_| is_request)?))
+        };
         let name = || self.name(&lines).or_else(|| backward(object)).or_else(unnamed);
         let tag = label.or_else(|| entry::tag(&name()?))?;
         // The blocks of one tag share its text.
         let tag = self.bytes.get_key_value(&tag).map_or(tag, |(known, _)| known.clone());
+        if is_request && !lines.is_empty() {
+            self.latest = Some(tag.clone());
+        }
         let total = self.bytes.entry(tag.clone()).or_default().entry(lines).or_default();
         *total = total.saturating_add(bytes);
         Some(tag)

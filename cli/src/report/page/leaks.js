@@ -4,8 +4,8 @@ function showLeaks() {
   byId("leak-verdict").append(report.leakVerdict);
   keepListed(
     byId("leaks"),
-    () => report.leaks.map(([holder, rate, bytes]) => ({ holder, rate, bytes })),
-    ({ rate, bytes }) => [cell(rate), cell(formatSize(bytes), "minor")],
+    () => report.leaks.map(([holder, rate]) => ({ holder, rate })),
+    ({ rate }) => [cell(rate)],
   );
 }
 
