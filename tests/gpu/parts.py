@@ -18,7 +18,7 @@ SOAK_SECONDS = 15
 # They measure or fill the card's memory, or expect a call to return before a short kernel ends.
 LONE_PRELOAD_TESTS = "test_alone or other_frees or async_free_returns or no_waits or threshold"
 # Their tests start processes or compile, so they are slow one after another.
-WORKERS = {"test_install": 4, "test_training": 3, "test_serving": 3, "test_jax": 2}
+WORKERS = {"test_install": 4, "test_training": 3, "test_serving": 3, "test_jax": 2, "test_recipes": 2}
 
 
 def prepare(work: Path, driver: Path) -> None:
