@@ -1,6 +1,7 @@
 """PyTorch's memory history and snapshots."""
 
 import pickle
+import sys
 
 import pytest
 import torch
@@ -14,6 +15,26 @@ pytestmark = pytest.mark.device
 
 def make_activations():
     return mebibytes(40)
+
+
+@pytest.mark.parametrize("stacks", ["python", "all"])
+def test_running_out_of_memory_names_the_users_lines_that_hold_most(stacks):
+    torch.cuda.memory._record_memory_history(stacks=stacks)
+    limit_to(128)
+    here = sys._getframe().f_lineno
+    layer = torch.nn.Embedding(1024, 4096, _weight=torch.empty(1024, 4096)).cuda()
+    kept = []
+    with pytest.raises(torch.OutOfMemoryError) as failure:
+        while True:
+            kept.append(torch.empty(MIB, device="cuda"))
+    first, second = str(failure.value).partition("hold most:\n")[2].splitlines()[:2]
+    assert f"{4 * len(kept)}.00 MiB in {len(kept)} blocks: {__file__}:{here + 5} in test_" in first
+    assert f"16.00 MiB in 1 block: {__file__}:{here + 1} in test_" in second
+    del layer, failure
+    torch.cuda.memory._record_memory_history(None)
+    with pytest.raises(torch.OutOfMemoryError) as failure:
+        mebibytes(200)
+    assert "hold most" not in str(failure.value)
 
 
 def test_a_dumped_snapshot_has_stacks_and_opens_in_the_viewer(tmp_path):

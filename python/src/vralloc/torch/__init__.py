@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from vralloc import _scopes
 from vralloc._errors import Error
 from vralloc._library import c_api
-from vralloc.torch import _backing, _settings
+from vralloc.torch import _backing, _holders, _settings
 
 __all__ = ["install"]
 
@@ -63,6 +63,8 @@ def _replace_allocator() -> ctypes.CDLL:
     swap.restype = ctypes.c_char_p
     if failure := swap(listener, chooser):
         raise Error(f"vralloc could not replace PyTorch's allocator: {os.fsdecode(failure)}")
+    if _holders.can_read_stacks(build.folder):
+        shim.vralloc_torch_name_holders_with(_holders.namer)
     _scopes.add_hook(functools.partial(_follow_scope, shim))
     # A worker needs vralloc to open the tensors that this process sends it.
     os.environ.setdefault(_SWITCH, "1")

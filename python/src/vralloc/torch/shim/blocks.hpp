@@ -4,6 +4,7 @@
 #include <c10/core/impl/GPUTrace.h>
 
 #include "history.hpp"
+#include "holders.hpp"
 #include "ledger.hpp"
 #include "statistics.hpp"
 #include "streams.hpp"
@@ -217,7 +218,7 @@ class Blocks {
     // Batch-size finders look for the first sentence.
     C10_THROW_ERROR(OutOfMemoryError, "CUDA out of memory. Tried to allocate " +
                                           c10::CachingAllocator::format_size(bytes) +
-                                          ". vralloc: " + cause);
+                                          ". vralloc: " + cause + name_holders(history, device));
   }
 
   C10_NOINLINE vralloc_status free_with_care(void *ptr) {

@@ -15,6 +15,12 @@ class History {
   using Stack = std::shared_ptr<c10::GatheredContext>;
   using Survey = std::function<std::vector<SegmentInfo>(DeviceIndex)>;
   using Locate = std::function<Mapping(const BlockFacts &)>;
+  struct Live {
+    Stack stack;
+    MempoolId_t pool;
+    size_t bytes;
+    DeviceIndex device;
+  };
 
   static inline thread_local std::vector<std::string> compile_contexts;
   static inline thread_local std::string user_metadata;
@@ -63,7 +69,7 @@ class History {
         record_mapping(block.device, locate_(block), stack);
       }
     }
-    live_[block.ptr] = {stack, block.pool};
+    live_[block.ptr] = {stack, block.pool, block.size, block.device};
     record(TraceEntry::ALLOC, block, stack);
   }
 
@@ -105,6 +111,15 @@ class History {
     return stack_locked(ptr);
   }
 
+  std::vector<Live> live_on(DeviceIndex device) {
+    std::vector<Live> blocks;
+    Lock lock(mutex_);
+    for (const auto &[ptr, block] : live_) {
+      if (block.device == device) blocks.push_back(block);
+    }
+    return blocks;
+  }
+
   // Every segment with its blocks' stacks, and the events if `with_events`.
   SnapshotInfo snapshot(DeviceIndex device_count, bool with_events) {
     SnapshotInfo info{};
@@ -128,10 +143,6 @@ class History {
   }
 
  private:
-  struct Live {
-    Stack stack;
-    MempoolId_t pool;
-  };
   struct Trace {
     std::deque<TraceEntry> events;
     std::vector<Mapping> mapped;  // As the events so far describe it.

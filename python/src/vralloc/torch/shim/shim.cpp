@@ -48,6 +48,10 @@ extern "C" C10_EXPORT void vralloc_torch_count_pool_scopes(int change) {
   vralloc_torch::Workspaces::open_scopes += change;
 }
 
+extern "C" C10_EXPORT void vralloc_torch_name_holders_with(decltype(vralloc_torch::holder_namer) namer) {
+  vralloc_torch::holder_namer = namer;
+}
+
 // Never destroyed, like the device's allocator. Pinned tensors that exist keep their own deleter.
 extern "C" C10_EXPORT void vralloc_torch_serve_pinned_memory() {
   static auto *const pinned = new vralloc_torch::PinnedAllocator(*at::getHostAllocator(at::kCUDA));
