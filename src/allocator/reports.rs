@@ -81,7 +81,8 @@ impl Allocator {
         let shortage = Shortage::of(device, request);
         THREAD.with(|thread| thread.shortage.set(Some(shortage)));
         let users = if shortage.may_have_neighbours() { device.users() } else { Vec::new() };
-        let mut message = shortage.message(&|tag| self.tag_text(tag), users);
+        let mut message =
+            diagnostics::shortage_message(&shortage, &|tag| self.tag_text(tag), users);
         if let Some(cause) = of_overflow {
             let on_host = Size(device.stats()[HostFigure::OverflowBytes]);
             message += &format!("\nOverflow has {on_host} in use, and could not help: {cause}.");

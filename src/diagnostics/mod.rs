@@ -7,6 +7,7 @@ mod blame;
 mod output;
 mod recorder;
 mod shortage;
+mod shortage_message;
 mod snapshot;
 pub mod snapshot_format;
 mod tape;
@@ -15,6 +16,7 @@ pub use blame::{leak_list, show_overrun};
 pub use output::OutputFile;
 pub use recorder::Recorder;
 pub use shortage::{Cause, Shortage};
+pub use shortage_message::shortage_message;
 pub use snapshot::snapshot;
 
 /// The text of a tag number; `None` for no tag.

@@ -1,9 +1,7 @@
 """Names the user's lines that hold most memory, for the out-of-memory message. The shim supplies the stacks."""
 
 import ctypes
-import os
 import re
-import sysconfig
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,7 +9,8 @@ from types import CodeType
 from typing import Any
 
 _MOST_SHOWN = 3
-_INSTALLED = re.compile(r"/(site|dist)-packages/|^<(frozen|eval_with_key)|/torchinductor_")
+# As in `vralloc report`, so that the two name the same line.
+_LIBRARY_PATH = re.compile(r"/torch/|site-packages|dist-packages|/lib/python3|torchinductor_|<frozen |<eval_with_key>")
 _STACK_HEADER = "include/torch/csrc/profiler/combined_traceback.h"
 _STACK_LAYOUT = re.compile(
     r"CapturedTraceback : public c10::GatheredContext {\s*struct PyFrame {\s*void\* code;[^\n]*\s*int lasti;\s*};"
@@ -44,9 +43,8 @@ def namer(stacks: Any, count: int, text: int, room: int) -> None:
 
 def _describe(stacks: Iterable[_Stack]) -> str:
     sizes, blocks = Counter[str](), Counter[str]()
-    standard_library = sysconfig.get_path("stdlib") + os.sep
     for stack in stacks:
-        place = _users_line(stack.frames[: stack.depth], standard_library)
+        place = _users_line(stack.frames[: stack.depth])
         sizes[place] += stack.bytes
         blocks[place] += stack.blocks
     shown = (
@@ -56,16 +54,11 @@ def _describe(stacks: Iterable[_Stack]) -> str:
     return "\nOf what was allocated since the history began, these lines hold most:" + "".join(shown)
 
 
-def _users_line(frames: list[_Frame], standard_library: str) -> str:
+def _users_line(frames: list[_Frame]) -> str:
     """The innermost frame outside installed code, or else the innermost of all."""
     if not frames:
         return "the backward pass, or C++"
-
-    def is_users(frame: _Frame) -> bool:
-        file = frame.code.co_filename
-        return not (file.startswith(standard_library) or _INSTALLED.search(file))
-
-    frame = next(filter(is_users, frames), frames[0])
+    frame = next((frame for frame in frames if not _LIBRARY_PATH.search(frame.code.co_filename)), frames[0])
     code: CodeType = frame.code
     lines = (line for start, end, line in code.co_lines() if start <= frame.instruction < end)
     return f"{code.co_filename}:{next(lines, None) or code.co_firstlineno} in {code.co_name}"
