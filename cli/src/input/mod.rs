@@ -6,6 +6,7 @@
 mod csv;
 mod entry;
 mod event;
+mod near_hash;
 mod recording;
 pub mod snapshot;
 mod torch;

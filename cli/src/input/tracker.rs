@@ -6,6 +6,7 @@ use foldhash::{HashMap, HashMapExt};
 use vralloc::units::{MAX_REQUEST, Size};
 
 use super::entry::{Allocation, Call, Entry, StreamName};
+use super::near_hash::NearMap;
 use super::{Action, BlockId, Event, Order, Refusal, Stream};
 
 const MAX_STREAMS: usize = 1 << 16;
@@ -33,9 +34,9 @@ struct Live {
 pub struct Tracker<'a> {
     visit: Visitor<'a>,
     gaps: Gaps,
-    live: HashMap<u64, Live>,
+    live: NearMap<Live>,
     /// Blocks allocated before the trace began.
-    inherited: HashMap<u64, Live>,
+    inherited: NearMap<Live>,
     live_bytes: u64,
     spare_ids: Vec<BlockId>,
     streams: HashMap<StreamName, usize>,
@@ -52,8 +53,8 @@ impl<'a> Tracker<'a> {
         Tracker {
             visit,
             gaps,
-            live: HashMap::new(),
-            inherited: HashMap::new(),
+            live: NearMap::default(),
+            inherited: NearMap::default(),
             live_bytes: 0,
             spare_ids: Vec::new(),
             streams: HashMap::new(),

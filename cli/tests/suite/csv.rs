@@ -90,6 +90,13 @@ fn other_files_are_refused_by_name() {
 }
 
 #[test]
+fn too_many_live_blocks_are_refused() {
+    let rows = (0..=1 << 24)
+        .fold("op,id,bytes\n".to_owned(), |rows, id| rows + "alloc," + &id.to_string() + ",1\n");
+    assert_refused(rows, "line 16777218: more than 16777216 blocks are live at once");
+}
+
+#[test]
 fn input_past_a_limit_is_refused() {
     assert_refused(CLEAN.to_owned() + &"9".repeat(2 << 20), "line 7: the row is longer than 1 MiB");
     let rows: String = (0..70_000).map(|id| format!("alloc,{id},1,{id}\n")).collect();
