@@ -1,11 +1,12 @@
 """Turns the results into the tables of docs/python.md."""
 
 import statistics
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from operator import itemgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
-from worker import Run
+from worker import Totals
 
 MAIN_JOBS = [
     "gpt2_pretrain",
@@ -22,44 +23,53 @@ PINNED_JOBS = ["data_loader", "activation_offload"]
 ALLOCATORS = ["vralloc", "native", "expandable"]
 BEGIN, END = "<!-- begin: written by bench/live/run.py publish -->", "<!-- end -->"
 
-Runs = list[Run]
-Job = dict[str, Runs]
-Rounds = list[dict[str, float]]  # Each allocator's milliseconds in each interleaved run.
+
+class Run(TypedDict):
+    ms: float  # From the second step on.
+    ranks: list[Totals]
 
 
-def held(runs: Runs) -> int:
+Round = dict[str, Run]  # By allocator.
+Job = list[Round]
+
+
+def ranks(job: Job, allocator: str) -> list[Totals]:
+    return [rank for each in job for rank in each[allocator]["ranks"]]
+
+
+def live(job: Job, allocator: str = "vralloc") -> int:
+    return max(rank["live"] for rank in ranks(job, allocator))
+
+
+def held(job: Job, allocator: str) -> int:
     """The larger of the allocator's account and the driver's, in the worst run."""
-    return max(max(run["reserved"], run["given_back"]) for run in runs)
+    return max(max(rank["reserved"], rank["given_back"]) for rank in ranks(job, allocator))
 
 
-def efficiency(runs: Runs) -> float:
-    return 100 * min(run["live"] / held([run]) for run in runs)
+def efficiency(job: Job, allocator: str) -> float:
+    return 100 * live(job, allocator) / held(job, allocator)
 
 
-def seconds(runs: Runs) -> float:
-    """Each step's best time. Every run starts from an empty cache, so an allocator's costs recur and noise does not."""
-    best: list[float] = [min(times) for times in zip(*(run["step_ms"] for run in runs), strict=True)]
-    return sum(best) / 1000
+def mean_seconds(job: Job, allocator: str) -> float:
+    return statistics.mean(each[allocator]["ms"] for each in job) / 1000
 
 
-def slowdown(job: Job) -> float:
-    return seconds(job["vralloc"]) / min(seconds(job["native"]), seconds(job["expandable"]))
+def paired_slowdowns(job: Job) -> list[float]:
+    """Over all runs and then in each, against the peer that is faster over all."""
+    peer = min("native", "expandable", key=lambda name: mean_seconds(job, name))
+    groups = [job, *([each] for each in job)]
+    return [mean_seconds(group, "vralloc") / mean_seconds(group, peer) for group in groups]
 
 
-def noise(job: Job) -> float:
-    """The widest gap between two runs of one allocator."""
-    totals = [[sum(run["step_ms"]) for run in runs] for runs in job.values()]
-    return max(max(each) / min(each) - 1 for each in totals)
+def loss_gap(job: Job, allocator: str, reference: str) -> float:
+    """The largest relative gap in any step of any rank."""
+    pairs = zip(ranks(job, allocator), ranks(job, reference), strict=True)
+    steps = (step for ours, theirs in pairs for step in zip(ours["losses"], theirs["losses"], strict=True))
+    return max(abs(ours / theirs - 1) for ours, theirs in steps)
 
 
 def losses(job: Job) -> str:
-    reference = job["native"][0]["losses"]
-
-    def gap(runs: Runs) -> float:
-        pairs = (pair for run in runs for pair in zip(run["losses"], reference, strict=True))
-        return max(abs(ours - theirs) / abs(theirs) for ours, theirs in pairs)
-
-    ours, theirs = gap(job["vralloc"]), gap(job["native"] + job["expandable"])
+    ours, theirs = (loss_gap(job, name, "native") for name in ("vralloc", "expandable"))
     return "identical" if ours == theirs == 0 else f"{ours:.0e} ({theirs:.0e})"
 
 
@@ -71,106 +81,76 @@ def mib(size: int) -> str:
     return f"{size >> 20:,}"
 
 
-def live(job: Job) -> int:
-    return job["vralloc"][0]["live"]
-
-
 def efficiency_table(jobs: dict[str, Job]) -> str:
     rows = [
-        [name, mib(live(job)), *(f"{mib(held(job[each]))} ({efficiency(job[each]):.1f}%)" for each in ALLOCATORS)]
+        [name, mib(live(job)), *(f"{mib(held(job, each))} ({efficiency(job, each):.1f}%)" for each in ALLOCATORS)]
         for name, job in jobs.items()
     ]
-    means = (statistics.mean(efficiency(job[each]) for job in jobs.values()) for each in ALLOCATORS)
+    means = (statistics.mean(efficiency(job, each) for job in jobs.values()) for each in ALLOCATORS)
     rows.append(["**mean**", "", *(f"**{mean:.1f}%**" for mean in means)])
     return table(["MiB held (efficiency)", "Live", *ALLOCATORS], rows)
 
 
 def stream_table(jobs: dict[str, Job]) -> str:
     """PyTorch counts blocks that wait for another stream as live, so its efficiency would mean little here."""
-    rows = ([name, mib(live(job)), *(mib(held(job[each])) for each in ALLOCATORS)] for name, job in jobs.items())
+    rows = ([name, mib(live(job)), *(mib(held(job, each)) for each in ALLOCATORS)] for name, job in jobs.items())
     return table(["MiB held, several streams", "Live", *ALLOCATORS], rows)
 
 
-def time_table(jobs: dict[str, Job], main_jobs: dict[str, Job]) -> str:
-    rows = [
-        [name, *(f"{seconds(job[each]):.3f}" for each in ALLOCATORS)]
-        + [f"{slowdown(job) - 1:+z.1%}", f"{noise(job):.1%}" if len(job["vralloc"]) > 1 else "one run", losses(job)]
-        for name, job in jobs.items()
-    ]
-    mean = statistics.geometric_mean(map(slowdown, main_jobs.values()))
-    rows.insert(len(main_jobs), ["**geometric mean**", "", "", "", f"**{mean - 1:+z.1%}**", "", ""])
-    return table(["Seconds, alone", *ALLOCATORS, "Against the faster", "Noise", "Losses"], rows)
-
-
-def mean_seconds(rounds: Rounds, allocator: str) -> float:
-    return statistics.mean(each[allocator] for each in rounds) / 1000
-
-
-def paired_slowdowns(rounds: Rounds) -> list[float]:
-    """Over all runs and then in each, against the peer that is faster over all."""
-    peer = min("native", "expandable", key=lambda name: mean_seconds(rounds, name))
-    groups = [rounds, *([each] for each in rounds)]
-    return [mean_seconds(group, "vralloc") / mean_seconds(group, peer) for group in groups]
-
-
-def interleaved_table(jobs: dict[str, Rounds]) -> str:
-    def against_the_faster(group: list[Rounds]) -> list[str]:
+def time_table(main: dict[str, Job], streams: dict[str, Job]) -> str:
+    def against_the_faster(group: Iterable[Job]) -> list[str]:
         whole, *each = map(statistics.geometric_mean, zip(*map(paired_slowdowns, group), strict=True))
         return [f"{whole - 1:+z.1%}", f"{min(each) - 1:+z.1%} to {max(each) - 1:+z.1%}"]
 
     rows = [
-        [name, *(f"{mean_seconds(rounds, each):.3f}" for each in ALLOCATORS), *against_the_faster([rounds])]
-        for name, rounds in sorted(jobs.items())
+        [name, *(f"{mean_seconds(job, each):.3f}" for each in ALLOCATORS), *against_the_faster([job]), losses(job)]
+        for name, job in (main | streams).items()
     ]
-    mean, spread = against_the_faster(list(jobs.values()))
-    rows.append(["**geometric mean**", "", "", "", f"**{mean}**", spread])
-    return table(["Seconds, interleaved", *ALLOCATORS, "Against the faster", "In single runs"], rows)
+    mean, spread = against_the_faster(main.values())
+    rows.insert(len(main), ["**geometric mean**", "", "", "", f"**{mean}**", spread, ""])
+    return table(["Seconds", *ALLOCATORS, "Against the faster", "In single runs", "Losses"], rows)
 
 
 def limit_table(limits: dict[str, Any]) -> str:
     rows = (
         [name, mib(limit["bytes"]), *("completes" if limit["completes"][each] else "fails" for each in ALLOCATORS)]
-        for name, limit in limits.items()
+        for name, limit in sorted(limits.items())
     )
     return table(["Under a limit", "MiB", *ALLOCATORS], rows)
 
 
-def framework_table(name: str, job: dict[str, Any]) -> str:
-    """Memory is that of the worst rank in the worst run."""
-    rounds, kinds = job["rounds"], ["pinned"] if name in PINNED_JOBS else ["live", "reserved"]
-    allocators = list(rounds[0])
+def framework_table(name: str, job: Job) -> str:
+    """Memory is that of the worst rank in the worst run. Ranks share the GPU, so the driver's account is no one's."""
+    allocators = list(job[0])
 
-    def ranks(allocator: str) -> list[dict[str, Any]]:
-        return [rank for each in rounds for rank in each[allocator]["ranks"]]
+    def memory_row(label: str, figure: Callable[[Totals], int]) -> list[str]:
+        return [label, *(mib(max(map(figure, ranks(job, each)))) for each in allocators)]
 
-    def loss_gap(allocator: str) -> str:
-        pairs = zip(ranks(allocator), ranks(allocators[1]), strict=True)
-        steps = (step for ours, theirs in pairs for step in zip(ours["losses"], theirs["losses"], strict=True))
-        gap = max(abs(ours / theirs - 1) for ours, theirs in steps)
-        return f"{gap:.0e}" if gap else "identical"
-
-    labels = {"pinned": "MiB pinned", "live": "MiB live", "reserved": "MiB held"}
-    rows = [[labels[kind], *(mib(max(rank[kind] for rank in ranks(each))) for each in allocators)] for kind in kinds]
-    for index, run in enumerate(rounds):
+    if name in PINNED_JOBS:
+        rows = [memory_row("MiB pinned", itemgetter("pinned"))]
+    else:
+        rows = [memory_row("MiB live", itemgetter("live")), memory_row("MiB held", itemgetter("reserved"))]
+    for index, run in enumerate(job):
         rows.append([f"Seconds, run {index + 1}", *(f"{run[each]['ms'] / 1000:.2f}" for each in allocators)])
-    rows.append(["Losses", *("" if each == allocators[1] else loss_gap(each) for each in allocators)])
-    return table([f"{name} ({job['gpu']}, PyTorch {job['torch']})", *allocators], rows)
+    gaps = {each: loss_gap(job, each, allocators[1]) for each in allocators if each != allocators[1]}
+    shown = {each: f"{gap:.0e}" if gap else "identical" for each, gap in gaps.items()}
+    rows.append(["Losses", *(shown.get(each, "") for each in allocators)])
+    return table([name, *allocators], rows)
 
 
 def tables(results: dict[str, Any]) -> str:
-    main, streams = ({name: results["runs"][name] for name in sorted(names)} for names in (MAIN_JOBS, STREAM_JOBS))
-    counts = sorted({len(runs) for job in results["runs"].values() for runs in job.values()})
+    jobs: dict[str, Job] = {name: job["rounds"] for name, job in results["jobs"].items()}
+    main, streams = ({name: jobs[name] for name in sorted(names)} for names in (MAIN_JOBS, STREAM_JOBS))
+    settings = {f"{job['gpu']}, PyTorch {job['torch']}" for job in results["jobs"].values()}
+    counts = sorted({len(job) for job in jobs.values()})
     parts = [
-        f"{results['gpu']}, PyTorch {results['torch']}, {' or '.join(map(str, counts))} runs of each.",
+        f"{'; '.join(sorted(settings))}, {' or '.join(map(str, counts))} runs of each.",
         efficiency_table(main),
         stream_table(streams),
         limit_table(results["limits"]),
-        time_table(main | streams, main),
+        time_table(main, streams),
+        *(framework_table(name, jobs[name]) for name in ("fsdp2", *PINNED_JOBS)),
     ]
-    if turns := results.get("interleaved"):
-        count = len(turns["jobs"][MAIN_JOBS[0]])
-        parts += [f"{turns['gpu']}, PyTorch {turns['torch']}, {count} runs of each.", interleaved_table(turns["jobs"])]
-    parts += [framework_table(name, job) for name, job in results.get("frameworks", {}).items()]
     return "\n\n".join(parts)
 
 

@@ -1,7 +1,7 @@
 """Runs real PyTorch jobs under vralloc and under PyTorch's own allocator in both its modes.
 
-Needs the package vralloc, torch, torchvision, transformers, peft and torch_geometric, and a GPU to itself: 80 GB for
-`measure`, and 130 GB for `interleave`, where the three allocators hold a job at once.
+Needs the package vralloc, torch, torchvision, transformers, peft and torch_geometric, and a GPU of 130 GB to itself,
+since the three allocators hold a job at once. Each command adds its jobs to the results.
 """
 
 import argparse
@@ -58,29 +58,12 @@ def warm_up(workers: Workers, jobs: list[str]) -> None:
     log("warmed up")
 
 
-def try_tight_limit(workers: Workers, job: str, live: int) -> dict[str, Any]:
-    limit = int(1.01 * live)
+def try_tight_limit(workers: Workers, job: str) -> dict[str, Any]:
+    limit = int(1.01 * workers["vralloc"].submit(worker.live_peak, job).result())
     runs = {name: process.submit(worker.completes, job, limit=limit) for name, process in workers.items()}
     completes = {name: run.result() for name, run in runs.items()}
     log(f"{job} completes under a tight limit: {completes}")
     return {"bytes": limit, "completes": completes}
-
-
-def measure(args: argparse.Namespace) -> None:
-    workers = start_workers()
-    runs: dict[str, report.Job] = {}
-    warm_up(workers, args.jobs)
-    limits: dict[str, Any] = {}
-    results = {**workers["vralloc"].submit(worker.describe_machine).result(), "runs": runs, "limits": limits}
-    for round_ in range(args.rounds):
-        for position, job in enumerate(args.jobs):
-            for allocator in rotated(list(workers), round_ + position):
-                run = workers[allocator].submit(worker.measure, job).result()
-                runs.setdefault(job, {}).setdefault(allocator, []).append(run)
-                log(f"{job} {allocator}: {sum(run['step_ms']):.0f} ms, {run['live'] / run['reserved']:.1%}")
-            if round_ == 0 and job in UNDER_A_LIMIT:
-                limits[job] = try_tight_limit(workers, job, report.live(runs[job]))
-            save(results, args.results)
 
 
 def on_all(team: list[ProcessPoolExecutor], call: Callable[..., Answer], *arguments: Any) -> list[Answer]:
@@ -88,8 +71,8 @@ def on_all(team: list[ProcessPoolExecutor], call: Callable[..., Answer], *argume
     return [running.result() for running in [process.submit(call, *arguments) for process in team]]
 
 
-def take_turns(teams: Teams, job: str, first: int) -> dict[str, dict[str, Any]]:
-    """Each allocator's milliseconds from the second step on, and its ranks' totals. Who goes first keeps changing."""
+def take_turns(teams: Teams, job: str, first: int) -> report.Round:
+    """Who goes first keeps changing. The first step is not timed."""
     totals = dict.fromkeys(teams, 0.0)
     for step in itertools.count():
         times = {name: on_all(teams[name], worker.next_step_ms, job) for name in rotated(list(teams), first + step)}
@@ -101,13 +84,23 @@ def take_turns(teams: Teams, job: str, first: int) -> dict[str, dict[str, Any]]:
 
 
 def side_by_side(teams: Teams, jobs: list[str], args: argparse.Namespace) -> None:
-    results = json.loads(args.results.read_text())
     machine = on_all(next(iter(teams.values())), worker.describe_machine)[0]
-    for job in jobs:
-        rounds = [take_turns(teams, job, round_) for round_ in range(args.rounds)]
-        results.setdefault("frameworks", {})[job] = {**machine, "rounds": rounds}
-        log(f"{job}: {[{name: run['ms'] for name, run in each.items()} for each in rounds]}")
-        save(results, args.results)
+    rounds: dict[str, report.Job] = {job: [] for job in jobs}
+    for round_, job in itertools.product(range(args.rounds), jobs):
+        rounds[job].append(take_turns(teams, job, round_))
+        log(f"{job}: { {name: run['ms'] for name, run in rounds[job][-1].items()} }")
+        save(args.results, "jobs", job, {**machine, "rounds": rounds[job]})
+
+
+def measure(args: argparse.Namespace) -> None:
+    workers = start_workers()
+    warm_up(workers, args.jobs)
+    for job in UNDER_A_LIMIT.intersection(args.jobs):
+        save(args.results, "limits", job, try_tight_limit(workers, job))
+    # The speed of a shared host differs between cores, and drifts over seconds.
+    for process in workers.values():
+        process.submit(worker.pin_to, max(os.sched_getaffinity(0))).result()
+    side_by_side({name: [process] for name, process in workers.items()}, args.jobs, args)
 
 
 def sharded(args: argparse.Namespace) -> None:
@@ -133,29 +126,13 @@ def pinned(args: argparse.Namespace) -> None:
     side_by_side(teams, report.PINNED_JOBS, args)
 
 
-def interleave(args: argparse.Namespace) -> None:
-    results = json.loads(args.results.read_text())
-    workers = start_workers()
-    machine = workers["vralloc"].submit(worker.describe_machine)
-    warm_up(workers, report.MAIN_JOBS)
-    turns: dict[str, report.Rounds] = {}
-    results["interleaved"] = {**machine.result(), "jobs": turns}
-    # The speed of a shared host differs between cores, and drifts over seconds.
-    for process in workers.values():
-        process.submit(worker.pin_to, max(os.sched_getaffinity(0))).result()
-    for round_ in range(args.rounds):
-        for job in report.MAIN_JOBS:
-            runs = take_turns({name: [process] for name, process in workers.items()}, job, round_)
-            turns.setdefault(job, []).append({name: run["ms"] for name, run in runs.items()})
-            log(f"{job}: {turns[job][-1]}")
-        save(results, args.results)
-
-
 def publish(args: argparse.Namespace) -> None:
     report.publish(json.loads(args.results.read_text()), HERE.parents[1] / "docs" / "python.md")
 
 
-def save(results: dict[str, Any], path: Path) -> None:
+def save(path: Path, part: str, job: str, figures: dict[str, Any]) -> None:
+    results = json.loads(path.read_text()) if path.exists() else {"jobs": {}, "limits": {}}
+    results[part][job] = figures
     partial = path.with_suffix(".partial")
     partial.write_text(json.dumps(results, separators=(",", ":")) + "\n")
     partial.replace(path)
@@ -167,17 +144,13 @@ def main() -> None:
     commands = parser.add_subparsers(required=True)
     jobs = report.STREAM_JOBS + report.MAIN_JOBS
 
-    command = commands.add_parser("measure", help="run each job alone and save the results")
+    command = commands.add_parser("measure", help="run the training and generation jobs")
     command.add_argument("--jobs", nargs="+", choices=jobs, default=jobs)
-    command.add_argument("--rounds", type=int, default=5)
+    command.add_argument("--rounds", type=int, default=3)
     command.set_defaults(run=measure)
 
-    command = commands.add_parser("interleave", help="time the jobs step by step in turn, and add that to the results")
-    command.add_argument("--rounds", type=int, default=3)
-    command.set_defaults(run=interleave)
-
     for name, run, what in (("fsdp2", sharded, "FSDP2 on two ranks"), ("pinned", pinned, "jobs that pin memory")):
-        command = commands.add_parser(name, help=f"run {what} step by step in turn, and add that to the results")
+        command = commands.add_parser(name, help=f"run {what}")
         command.add_argument("--rounds", type=int, default=2)
         command.set_defaults(run=run)
 

@@ -33,20 +33,13 @@ PINNED_SETTINGS = {
 }
 
 
-class Run(TypedDict):
-    step_ms: list[float]
-    losses: list[float]
-    live: int
-    reserved: int
-    given_back: int  # The driver's own account, as a check on the allocator's.
-
-
 class Totals(TypedDict):
     """Of a whole job, in one process."""
 
     losses: list[float]
     live: int
     reserved: int
+    given_back: int  # The driver's own account, as a check on the allocator's.
     pinned: int
 
 
@@ -121,30 +114,10 @@ def completes(job: str, *, steps: int | None = None, limit: int | None = None) -
     return completed
 
 
-def measure(job: str) -> Run:
-    """One run from an empty cache. Events time the steps after the first, so the host is never held back."""
-    import torch
-
-    results: list[torch.Tensor] = []
-    marks = []
-    for result in start(job):
-        if not results:
-            torch.cuda.synchronize()
-        results.append(result)
-        marks.append(torch.cuda.Event(enable_timing=True))
-        marks[-1].record()
-    torch.cuda.synchronize()
-    stats, free_after_job = torch.cuda.memory_stats(), torch.cuda.mem_get_info()[0]
-    losses = [result.item() for result in results]
-    del results, result
-    give_memory_back()
-    return Run(
-        step_ms=[round(earlier.elapsed_time(later), 3) for earlier, later in itertools.pairwise(marks)],
-        losses=losses,
-        live=stats["requested_bytes.all.peak"],
-        reserved=stats["reserved_bytes.all.peak"],
-        given_back=torch.cuda.mem_get_info()[0] - free_after_job,
-    )
+def live_peak(job: str) -> int:
+    while next_step_ms(job) is not None:
+        pass
+    return finish(job)["live"]
 
 
 def pin_to(core: int) -> None:
@@ -181,10 +154,11 @@ def finish(job: str) -> Totals:
 
     stats, pinned = torch.cuda.memory_stats(), torch.cuda.host_memory_stats()["allocated_bytes.peak"]
     _, losses = in_progress(job)
+    free_after_job = torch.cuda.mem_get_info()[0]
     in_progress.cache_clear()
     give_memory_back()
+    given_back = torch.cuda.mem_get_info()[0] - free_after_job
     torch._C._host_emptyCache()
     torch.cuda.reset_peak_host_memory_stats()
-    return Totals(
-        losses=losses, live=stats["requested_bytes.all.peak"], reserved=stats["reserved_bytes.all.peak"], pinned=pinned
-    )
+    live, reserved = stats["requested_bytes.all.peak"], stats["reserved_bytes.all.peak"]
+    return Totals(losses=losses, live=live, reserved=reserved, given_back=given_back, pinned=pinned)

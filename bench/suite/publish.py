@@ -4,7 +4,7 @@ from pathlib import Path
 
 from .chart import chart
 from .errors import BenchmarkError
-from .report import report
+from .report import paragraphs, settings, tables
 from .results import Results
 
 BEGIN, END = "<!-- begin: written by bench/run.py publish -->", "<!-- end -->"
@@ -17,4 +17,5 @@ def publish(results: Results, docs: Path) -> None:
     if not end:
         raise BenchmarkError(f"{page} lacks the lines '{BEGIN}' and '{END}'")
     (docs / "benchmarks.svg").write_text(chart(results), encoding="utf-8")
-    page.write_text(f"{before}{BEGIN}\n\n{report(results)}\n\n{END}{after}", encoding="utf-8")
+    figures = paragraphs(settings(results), tables(results))
+    page.write_text(f"{before}{BEGIN}\n\n{figures}\n\n{END}{after}", encoding="utf-8")

@@ -80,7 +80,7 @@ def settings(results: Results) -> str:
     for section in ("efficiency", "replay"):
         cases = results.cases(section)
         if cases and (left_out := ", ".join(trace for trace in bundled() if trace not in cases)):
-            lines.append(f"- `{section}`, and so every target drawn from it, leaves out {left_out}.")
+            lines.append(f"- `{section}` leaves out {left_out}.")
     return "\n".join(lines)
 
 
@@ -229,7 +229,9 @@ def overflow_table(results: Results, job: str, title: str) -> str:
             sizes = f"{held // MIB:,}", f"{on_host // MIB:,.0f}"
             rows.append([label, *sizes, *times, shown(slowdown, "{:.2f}×"), shown(gap, "{:.0e}")])
     header = ["", "Held, MiB", "Overflow, MiB", "Median step, ms", "Worst", "All but the first", "Slowdown", "Loss gap"]
-    return table(title, header, rows)
+    typical, total = (survival.percent_on_fitting_steps(results, job, "overflow", how) for how in (median, sum))
+    note = f"Against the run with room, steps that did not overflow took {shown(typical, '{:+z.1f}%')} at the median"
+    return table(title, header, rows, "" if total is None else f"{note} and {total:+z.1f}% in all.")
 
 
 def survival_tables(results: Results) -> Iterator[str]:
