@@ -89,10 +89,14 @@ pub fn segment_size(len: u64, is_tight: bool) -> u64 {
     }
 }
 
-/// The same for pinned memory, in a pool that has `held` bytes.
+/// The longest pinned segment that blocks share, in a pool that has `held` bytes.
+pub fn shared_pinned_size(held: u64) -> u64 {
+    (held / POOL_PER_PINNED_SEGMENT).min(LARGEST_SHARED_PINNED_SEGMENT)
+}
+
+/// Like [`segment_size`], for pinned memory.
 pub fn pinned_segment_size(len: u64, held: u64, is_tight: bool) -> u64 {
-    let shared = (held / POOL_PER_PINNED_SEGMENT).min(LARGEST_SHARED_PINNED_SEGMENT);
-    let blocks = if is_tight { 1 } else { (shared / len).max(1) };
+    let blocks = if is_tight { 1 } else { (shared_pinned_size(held) / len).max(1) };
     match SizeClass::of(len) {
         SizeClass::Small => GRANULE,
         SizeClass::Large => (blocks * len).next_multiple_of(PINNED_GRAIN),

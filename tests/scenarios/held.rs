@@ -84,6 +84,25 @@ fn a_buffer_that_keeps_growing_leaves_no_trail_of_plain_allocations() {
 }
 
 #[test]
+fn pinned_memory_that_has_served_the_longest_step_serves_the_shorter_ones() {
+    for seed in 0..8 {
+        let (rig, mut random) = (Rig::roomy(""), fastrand::Rng::with_seed(seed));
+        let device = rig.allocator.device(Target::Pinned).unwrap();
+        let step = |unit: u64| {
+            let sizes = [unit, 3 * MIB, unit, unit, 4 * unit].repeat(16).into_iter();
+            let allocate = |bytes| rig.allocator.allocate(device, bytes, StreamHandle::LEGACY);
+            let blocks: Vec<_> = sizes.map(|bytes| allocate(bytes).unwrap()).collect();
+            blocks.into_iter().for_each(|block| rig.free(block));
+            rig.sim.finish_all();
+            rig.sim.pinned_bytes()
+        };
+        let after_longest = step(32 * MIB);
+        let most = (0..30).map(|_| step(random.u64(6 * MIB..26 * MIB))).max();
+        assert_eq!(most, Some(after_longest), "seed {seed}");
+    }
+}
+
+#[test]
 fn a_late_free_does_not_hide_finished_ones_from_a_trim() {
     let rig = Rig::new("");
     let stream = rig.sim.create_stream(0);

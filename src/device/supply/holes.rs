@@ -3,12 +3,13 @@
 use super::attempt::Attempt;
 use crate::device::fencing::{self, Poll};
 use crate::device::parts::Block;
+use crate::driver::Place;
 use crate::error::Result;
 use crate::heap::Order;
 use crate::policy::tuning::{
     GROWTH_BEFORE_WAITS, HOLES_PER_HOST, HOST_STRIDE, HOSTS_ASKED, POOL_PER_GUEST,
 };
-use crate::policy::{Effort, Readiness, Reuse};
+use crate::policy::{Effort, Readiness, Reuse, shared_pinned_size};
 use crate::pools::Slot;
 use crate::range::NodeId;
 use crate::stats::Counter;
@@ -30,6 +31,14 @@ pub fn in_own_heap(attempt: &mut Attempt<'_>) -> Result<Option<Block>> {
     let may_search = strategy.has_pages() || attempt.is_tight();
     if let Some(hole) = may_search.then(|| heap.search(need.class, need, |_| true)).flatten() {
         return Ok(Some(attempt.place(heap, hole)));
+    }
+    // The quick search spares long idle segments, but a new pinned one could be as long.
+    if attempt.parts().memory.place() == Place::Pinned && strategy.reuse() == Reuse::Split {
+        let longest = shared_pinned_size(attempt.pool().budget().reserved());
+        let hole = heap.search(need.class, need, |_| true);
+        if let Some(hole) = hole.filter(|&hole| heap.ranges()[hole].len <= longest) {
+            return Ok(Some(attempt.place(heap, hole)));
+        }
     }
     let pending = heap.pending().bytes(Readiness::Prompt);
     drop(heap);
