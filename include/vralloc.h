@@ -621,9 +621,10 @@ vralloc_status vralloc_stream_attach(vralloc_device device, void *stream, uint32
 
 /**
  * Undoes one attachment. After the last the stream may be destroyed, and its blocks can still be
- * freed. Naming it in a later call makes it a plain stream again, which must outlive its blocks.
+ * freed. Naming it in a later call makes it an ordinary stream again, which must outlive its blocks.
  */
-vralloc_status vralloc_stream_detach(vralloc_device device, void *stream);
+vralloc_status vralloc_stream_detach(vralloc_device device,
+                                     void *stream);
 
 /**
  * Announces that a capture is about to begin on the device. Announcements nest.

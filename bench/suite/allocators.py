@@ -22,7 +22,7 @@ class Allocator:
 
 DEVICE = (
     Allocator("vralloc", "vralloc attached", "vralloc"),
-    Allocator("vralloc-plain", "vralloc plain", "vralloc"),
+    Allocator("vralloc-plain", "vralloc ordinary", "vralloc"),
     Allocator("vralloc-announcing", "vralloc announcing", "vralloc"),
     Allocator("torch", "PyTorch", "torch"),
     Allocator("expandable", "PyTorch expandable", "torch", {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}),

@@ -23,7 +23,7 @@ from .simulate import CARD_CASE, CARD_GIB, CARD_SHAPE
 CACHING_PEERS = [allocator.name for allocator in DEVICE if allocator.is_peer and allocator.name != "malloc"]
 COMPARISONS = {"≥": operator.ge, "≤": operator.le, ">": operator.gt, "<": operator.lt}
 SETTLING_STEPS = 4
-STREAM_KINDS = {"attached": "vralloc", "plain": "vralloc-plain"}
+STREAM_KINDS = {"attached": "vralloc", "ordinary": "vralloc-plain"}
 SHAPE_EFFICIENCIES = {"server_32": 80, "server_128": 70, "server_500": 55, "round_robin": 90, "phases": 90}
 
 
@@ -92,7 +92,7 @@ def memory_targets(results: Results) -> Iterator[Target]:
 
 def speed_targets(results: Results) -> Iterator[Target]:
     fastest, beside = best_peer(results.mean_warm_ns, "{:.0f} ns", lowest=True)
-    for stream, goal in (("attached", 5), ("plain", 3)):
+    for stream, goal in (("attached", 5), ("ordinary", 3)):
         speedup = ratio(fastest, results.mean_warm_ns(STREAM_KINDS[stream]))
         yield Target(f"Warm replay, {stream} stream, speed-up", speedup, "≥", goal, "{:.2f}×", beside)
 
@@ -107,7 +107,7 @@ def speed_targets(results: Results) -> Iterator[Target]:
     for label, name, threads, times in (
         ("1 attached stream", "vralloc", 1, 4),
         ("8 attached streams", "vralloc", 8, 10),
-        ("8 plain streams", "vralloc-plain", 8, 10),
+        ("8 ordinary streams", "vralloc-plain", 8, 10),
     ):
         fastest, beside = best_peer(partial(results.million_pairs, threads=threads), "{:.2f} M pairs/s")
         speedup = ratio(results.million_pairs(name, threads), fastest)

@@ -35,7 +35,7 @@ pub extern "C" fn vralloc_stream_attach(
 }
 
 /// Undoes one attachment. After the last the stream may be destroyed, and its blocks can still be
-/// freed. Naming it in a later call makes it a plain stream again, which must outlive its blocks.
+/// freed. Naming it in a later call makes it an ordinary stream again, which must outlive its blocks.
 #[unsafe(no_mangle)]
 pub extern "C" fn vralloc_stream_detach(
     device: vralloc_device,

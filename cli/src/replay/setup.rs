@@ -22,7 +22,7 @@ pub struct SetupArgs {
     #[arg(long)]
     limit: Option<LimitChoice>,
 
-    /// Attach the streams, as PyTorch's are; otherwise they are plain
+    /// Attach the streams, as PyTorch's are; otherwise they are ordinary streams
     #[arg(long)]
     attach: bool,
 
