@@ -3,8 +3,8 @@
 use super::tuning::{
     BLOCKS_IN_A_PAGE, FULL_SPEED_BLOCK, FULL_SPEED_PAGE, LARGEST_PAGE,
     LARGEST_SHARED_PINNED_SEGMENT, PAGES_IN_A_BLOCK, PAGES_IN_A_HEAP, PAGES_IN_A_HURRIED_HEAP,
-    PAGES_IN_A_POOL, PAGES_IN_THE_ROOM, PINNED_GRAIN, POOL_PER_PINNED_SEGMENT, POOL_PER_ROUNDING,
-    ROUND_BLOCK, SHARED_SEGMENT, SMALLEST_SHARED_PAGE,
+    PAGES_IN_A_POOL, PAGES_IN_THE_ROOM, PINNED_BLOCK_PER_SPARE, PINNED_GRAIN,
+    POOL_PER_PINNED_SEGMENT, POOL_PER_ROUNDING, ROUND_BLOCK, SHARED_SEGMENT, SMALLEST_SHARED_PAGE,
 };
 use crate::options::Options;
 use crate::units::{GRANULE, MAX_REQUEST, MIN_ALIGNMENT, SizeClass};
@@ -95,11 +95,13 @@ pub fn shared_pinned_size(held: u64) -> u64 {
 }
 
 /// Like [`segment_size`], for pinned memory.
-pub fn pinned_segment_size(len: u64, held: u64, is_tight: bool) -> u64 {
-    let blocks = if is_tight { 1 } else { (shared_pinned_size(held) / len).max(1) };
+pub fn pinned_segment_size(len: u64, held: u64, live: u64, is_tight: bool) -> u64 {
+    // That much idle memory without a hole that fits is a sign of rising sizes.
+    let spare = if held.saturating_sub(live) >= len { len / PINNED_BLOCK_PER_SPARE } else { 0 };
+    let roomy = (shared_pinned_size(held) / len * len).max(len + spare);
     match SizeClass::of(len) {
         SizeClass::Small => GRANULE,
-        SizeClass::Large => (blocks * len).next_multiple_of(PINNED_GRAIN),
+        SizeClass::Large => if is_tight { len } else { roomy }.next_multiple_of(PINNED_GRAIN),
     }
 }
 
@@ -200,7 +202,8 @@ mod tests {
 
     #[test]
     fn a_pinned_segment_is_shared_only_by_blocks_that_are_small_beside_their_pool() {
-        let blocks = |held, is_tight| pinned_segment_size(33 * MIB, held, is_tight) / (33 * MIB);
+        let blocks =
+            |held, is_tight| pinned_segment_size(33 * MIB, held, held, is_tight) / (33 * MIB);
         assert_eq!([0, 500 * MIB, GIB, 100 * GIB].map(|held| blocks(held, false)), [1, 1, 3, 31]);
         assert_eq!(blocks(100 * GIB, true), 1);
     }

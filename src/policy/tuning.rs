@@ -43,6 +43,9 @@ pub const PINNED_GRAIN: u64 = 16 * KIB;
 /// A pinned segment has room for several blocks, up to this part of what the pool holds. Segments
 /// that fit one block each are of no use once sizes rise, and then hold half as much again.
 pub const POOL_PER_PINNED_SEGMENT: u64 = 8;
+/// While sizes rise, a pinned segment is longer than its block by this part. Otherwise each longer
+/// block would pin all its memory anew.
+pub const PINNED_BLOCK_PER_SPARE: u64 = 4;
 /// Pinning this much takes a third of a second, which no one allocation should exceed for others.
 pub const LARGEST_SHARED_PINNED_SEGMENT: u64 = GIB;
 /// Plain allocations cannot be joined, so changing sizes leave useless ones behind. They are freed

@@ -84,6 +84,18 @@ fn a_buffer_that_keeps_growing_leaves_no_trail_of_plain_allocations() {
 }
 
 #[test]
+fn pinned_buffers_that_keep_growing_are_seldom_pinned_anew() {
+    let rig = Rig::roomy("");
+    let device = rig.allocator.device(Target::Pinned).unwrap();
+    for mib in 20..200 {
+        let allocate = |_| rig.allocator.allocate(device, mib * MIB, StreamHandle::LEGACY).unwrap();
+        [(); 4].map(allocate).into_iter().for_each(|block| rig.free(block));
+        rig.sim.finish_all();
+    }
+    assert!(device.stats()[Counter::DeviceAllocs] <= 4 * 15);
+}
+
+#[test]
 fn pinned_memory_that_has_served_the_longest_step_serves_the_shorter_ones() {
     for seed in 0..8 {
         let (rig, mut random) = (Rig::roomy(""), fastrand::Rng::with_seed(seed));

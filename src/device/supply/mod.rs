@@ -102,7 +102,7 @@ fn add_plain_allocation(attempt: &mut Attempt<'_>) -> Result<Block> {
     let len = match attempt.pool().strategy().reuse() {
         Reuse::Split if memory.place() == Place::Pinned => {
             let held = attempt.pool().budget().reserved();
-            pinned_segment_size(need.hole_len, held, attempt.is_tight())
+            pinned_segment_size(need.hole_len, held, attempt.family().live, attempt.is_tight())
         }
         Reuse::Split => segment_size(need.hole_len, attempt.is_tight()),
         Reuse::Whole | Reuse::Never => need.hole_len,
