@@ -27,6 +27,23 @@ def test_record_stream_delays_reuse(size):
     assert holds(result, 1) and all(holds(each, 2) for each in overwriters)
 
 
+def test_record_stream_with_the_default_stream_of_another_gpu():
+    if torch.cuda.device_count() < 2 or not torch.cuda.can_device_access_peer(1, 0):
+        pytest.skip("needs two GPUs that can be peers")
+    copy, result = ctypes.CDLL("libcuda.so.1").cuMemcpyAsync, mebibytes(32, "cuda:1")
+    result.copy_(filled(0, 32 * MIB))  # This enables peer access.
+    torch.cuda.synchronize(1)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        source = filled(1, 32 * MIB)
+        with torch.cuda.device(1):
+            keep_stream_busy()
+            assert copy(*map(ctypes.c_void_p, (result.data_ptr(), source.data_ptr(), 32 * MIB, 0))) == 0
+        source.record_stream(torch.cuda.default_stream(1))
+        del source
+        overwriters = [filled(2, 32 * MIB) for _ in range(3)]
+        assert holds(result, 1) and all(holds(each, 2) for each in overwriters)
+
+
 def test_memory_moves_between_busy_streams_and_the_data_is_safe():
     sources = [filled(value, 64 * MIB) for value in range(4)]
     results = [filled(9, 64 * MIB) for _ in sources]

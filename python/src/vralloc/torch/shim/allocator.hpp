@@ -73,8 +73,11 @@ class Allocator final : public NewestAllocator {
     if (!data.get() || data.get_deleter() != &deleter) return;
     if (blocks_.ledger.is_native(data.get())) return blocks_.native.record_stream(data, stream);
     const cudaStream_t handle = stream.stream();
-    blocks_.at(stream.device_index()).streams.attach(stream, handle);
-    check(vralloc_block_use(data.get(), handle));
+    OwnStreams &streams = blocks_.at(stream.device_index()).streams;
+    streams.attach(stream, handle);
+    // To vralloc, a null handle is the default stream of the block's own GPU.
+    const bool is_others_default = !handle && stream.device() != data.device();
+    check(vralloc_block_use(data.get(), is_others_default ? streams.behind_default(stream.device()) : handle));
   }
 
   void *getBaseAllocation(void *ptr, size_t *size) override {

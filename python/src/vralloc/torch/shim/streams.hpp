@@ -1,6 +1,8 @@
 // Tells PyTorch's own streams, which are never destroyed, from external ones, which may be.
 #pragma once
 
+#include <c10/cuda/CUDAGuard.h>
+
 #include <array>
 
 #include "common.hpp"
@@ -31,8 +33,18 @@ class OwnStreams {
            std::find(attached_.begin(), attached_.end(), handle) != attached_.end();
   }
 
+  // A blocking stream, whose events therefore follow the default stream's work. It is never destroyed.
+  cudaStream_t behind_default(c10::Device device) {
+    cudaStream_t handle = behind_default_;
+    if (handle) return handle;
+    const c10::cuda::CUDAGuard guard(device);
+    C10_CUDA_CHECK(cudaStreamCreate(&handle));
+    return behind_default_ = handle;
+  }
+
  private:
   std::array<std::atomic<cudaStream_t>, 1024> attached_{};
+  std::atomic<cudaStream_t> behind_default_{nullptr};
 };
 
 }  // namespace vralloc_torch
