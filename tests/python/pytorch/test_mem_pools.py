@@ -70,6 +70,15 @@ def test_a_mem_pool_with_its_own_allocator(library):
     assert live.value == 0 and torch.cuda.memory_allocated() == before == vralloc.memory_allocated()
 
 
+def test_a_pool_reuses_what_another_stream_has_finished_with(source):
+    pool, side = torch.cuda.MemPool(source), torch.cuda.Stream()
+    for _ in range(5):
+        with torch.cuda.use_mem_pool(pool):
+            mebibytes(32).record_stream(side)
+        torch.cuda.synchronize()
+    assert bytes_in(pool.id) == 32 * MIB
+
+
 def test_a_pools_tensor_is_freed_during_a_capture_that_uses_it(source):
     target, stream = mebibytes(4), torch.cuda.Stream()
     with torch.cuda.use_mem_pool(pool := torch.cuda.MemPool(source)):

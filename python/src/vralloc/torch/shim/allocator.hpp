@@ -152,6 +152,7 @@ class Allocator final : public NewestAllocator {
     pools(device).retain(pool, std::move(source));
   }
   void beginAllocateToPool(DeviceIndex device, MempoolId_t pool, Pools::Filter filter) override {
+    if (blocks_.native.needs_polling(device) && !may_be_capturing(device)) blocks_.native.poll(device);
     pools(device).begin_route(pool, std::move(filter));
   }
   void endAllocateToPool(DeviceIndex device, MempoolId_t pool) override {

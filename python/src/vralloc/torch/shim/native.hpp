@@ -6,6 +6,7 @@
 #pragma once
 
 #include <c10/cuda/CUDAFunctions.h>
+#include <c10/cuda/CUDAGuard.h>
 #include <c10/util/ScopeExit.h>
 
 #include <cstring>
@@ -80,6 +81,19 @@ class Native {
   void free(void *ptr, DeviceIndex device) {
     allocator_->raw_delete(ptr);
     report(device);
+  }
+
+  // Where it takes routes for captures, only an allocation outside them takes back the blocks that
+  // other streams have finished with. Those allocations go to vralloc, so `poll` makes one.
+  bool needs_polling(DeviceIndex device) const {
+    if (kMarksCaptures || !started_) return false;
+    const DeviceStats stats = allocator_->getDeviceStats(device);
+    return stats.active[0].current > stats.allocation[0].current;
+  }
+
+  void poll(DeviceIndex device) {
+    const c10::cuda::CUDAGuard guard(device);
+    if (void *const ptr = try_allocate(1, device, nullptr)) free(ptr, device);
   }
 
   void empty_cache(MempoolId_t pool) {
