@@ -158,6 +158,29 @@ def test_a_pool_takes_the_cache_of_a_full_card(source):
         assert mebibytes(3000).data_ptr()
 
 
+# Addresses with no memory under them, as in a server's pool that sleeps.
+ASLEEP = """
+int cuMemAddressReserve(void **, long, long, long, long), cuMemAddressFree(void *, long);
+void *take(long bytes) { void *block = 0; cuMemAddressReserve(&block, bytes, 0, 0, 0); return block; }
+void give(void *block, long bytes) { cuMemAddressFree(block, bytes); }
+"""
+
+
+def test_pools_that_sleep_may_add_up_to_more_than_the_card(tmp_path):
+    code = f"""
+        import libraries, torch
+        from tensors import filled, holds, mebibytes
+        size = torch.cuda.mem_get_info()[1] * 3 // 4 >> 20
+        source = libraries.plug_in({libraries.build(ASLEEP, tmp_path, "asleep")!r})
+        with torch.cuda.use_mem_pool(pool := torch.cuda.MemPool(source)):
+            kept = [mebibytes(size), mebibytes(size)]
+        assert holds(filled(1), 1)
+        del kept, pool
+    """
+    preload = f"libcuda.so.1 {os.environ.get('LD_PRELOAD', '')}"
+    run(code, VRALLOC_TORCH=1, PYTHONPATH=os.pathsep.join(sys.path), LD_PRELOAD=preload)
+
+
 @needs(2, 10)
 def test_a_mem_pool_that_does_not_split():
     pool = torch.cuda.MemPool(no_split=True)

@@ -164,7 +164,9 @@ class Native {
       // Half a byte more, since it rounds down.
       fraction = std::clamp((allowed + 0.5) / total_bytes(device), 0.0, 1.0);
     }
-    if (exchange_fraction(device, fraction) != fraction) allocator_->setMemoryFraction(fraction, device);
+    if (exchange_fraction(device, fraction) == fraction) return;
+    // Before 2.10 even a fraction of 1 is a cap, which the addresses of sleeping pools count against.
+    if (fraction < 1 || allocator_->getMemoryFraction(device) < 1) allocator_->setMemoryFraction(fraction, device);
   }
 
   double exchange_fraction(DeviceIndex device, double fraction) {
