@@ -121,6 +121,21 @@ def test_forked_data_loader_workers(with_history):
     assert holds(data.inherited, 1)
 
 
+def test_a_forked_child_drops_an_inherited_mem_pool():
+    code = """
+        import os, torch
+        with torch.cuda.use_mem_pool(pool := torch.cuda.MemPool()):
+            kept = torch.empty(1 << 20, device="cuda")
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            outlives_its_graph = kept.clone()
+        if (child := os.fork()) == 0:
+            del pool
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+    """
+    run(code, VRALLOC_TORCH=1)
+
+
 @pytest.mark.gpu
 def test_running_out_of_memory_lists_the_processes_on_the_gpu():
     held = torch.empty(3 << 30, dtype=torch.uint8, device="cuda")

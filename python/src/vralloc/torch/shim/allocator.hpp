@@ -94,6 +94,7 @@ class Allocator final : public NewestAllocator {
   // Limits and statistics
 
   void emptyCache(MempoolId_t pool) override {
+    if (blocks_.forked) return;  // A `MemPool`'s destructor calls this, and must not throw.
     for (DeviceIndex device = 0; device < blocks_.device_count(); ++device) {
       if (pool == kNoPool) trim_fully(device);  // A released pool gives its memory back by itself.
       blocks_.at(device).pools.forget_emptied();
