@@ -98,6 +98,28 @@ def test_the_limit_of_the_environment():
     )
 
 
+def test_the_null_stream_is_each_threads_own_with_per_thread_default_streams():
+    run_with_cupy(
+        """
+        import ordering
+        from concurrent.futures import ThreadPoolExecutor
+        vralloc.cupy.install()
+        def write(fill, value):
+            cupy.cuda.runtime.setDevice(0)
+            with cupy.cuda.Stream.null:
+                array = cupy.empty(ordering.SIZE, "u1")
+                fill(array.data.ptr, cupy.cuda.Stream.ptds.ptr, value)  # CuPy launches there.
+            return array
+        with ThreadPoolExecutor(1) as other:
+            write(ordering.fill_late, 1)
+            array = other.submit(write, ordering.fill, 2).result()
+            other.submit(cupy.cuda.Stream.ptds.synchronize).result()
+            assert ordering.settled_contents(array.data.ptr).count(2) == ordering.SIZE
+        """,
+        CUPY_CUDA_PER_THREAD_DEFAULT_STREAM=1,
+    )
+
+
 def test_the_pools_counters_and_free_all_blocks(pool):
     pool.free_all_blocks()
     assert (pool.used_bytes(), pool.free_bytes(), pool.total_bytes(), pool.n_free_blocks()) == (0, 0, 0, 0)

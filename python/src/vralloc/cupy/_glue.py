@@ -9,6 +9,7 @@ from ctypes import POINTER, c_size_t, c_void_p, py_object
 from typing import Any, NoReturn
 
 import cupy
+from cupy_backends.cuda.stream import get_default_stream_ptr
 
 from vralloc._errors import BY_STATUS, Error
 from vralloc._library import c_api, get_library_dir
@@ -30,6 +31,7 @@ class _Links(ctypes.Structure):
         ("memory_pointer_type", py_object),
         ("no_arguments", py_object),
         ("header_bytes", c_size_t),
+        ("null_handle", c_void_p),
         ("on_first_use", py_object),
         ("on_refusal", py_object),
         ("raise_error", py_object),
@@ -94,6 +96,7 @@ def start(pool: Any, on_first_use: Callable[[int], None], on_refusal: Callable[[
         memory_pointer_type=cupy.cuda.MemoryPointer,
         no_arguments=(),
         header_bytes=object.__basicsize__,
+        null_handle=get_default_stream_ptr(),
         on_first_use=on_first_use,
         on_refusal=on_refusal,
         raise_error=_raise_error,

@@ -16,6 +16,7 @@ struct links {
   PyObject *get_device, *get_current_stream, *null_stream, *external_stream_type, *ptr_name;
   PyObject *base_memory_type, *memory_pointer_type, *no_arguments;
   size_t header_bytes; /* of every Python object */
+  void *null_handle;   /* Where CuPy launches for a null stream: with per-thread default streams, on those. */
   PyObject *on_first_use, *on_refusal, *raise_error;
 };
 static struct links links;
@@ -79,7 +80,7 @@ static bool returned(PyObject *result) {
 static bool read_handle(PyObject *stream, void **handle) {
   size_t value = 0;
   if (stream != links.null_stream && !take_size(PyObject_GetAttr(stream, links.ptr_name), &value)) return false;
-  *handle = (void *)value;
+  *handle = value ? (void *)value : links.null_handle;
   return true;
 }
 
