@@ -53,6 +53,18 @@ int stall(void) { return cuLaunchHostFunc(0, usleep, 700000); }
 """
 
 
+def test_a_pool_that_pytorch_serves_waits_for_a_gpu_that_is_far_behind(tmp_path):
+    stall, tensor = ctypes.CDLL(libraries.build(STALL, tmp_path, "stall")).stall, mebibytes(500)
+    pool = torch.cuda.MemPool(libraries.plug_in(libraries.build(libraries.PLUG_IN, tmp_path, "plug_in")))
+    limit_to(800)
+    torch.cuda.synchronize()
+    assert stall() == 0
+    tensor[:4096].copy_(tensor[4096:8192])
+    del tensor
+    with torch.cuda.use_mem_pool(pool):
+        assert mebibytes(500).data_ptr()
+
+
 def test_empty_cache_waits_for_a_gpu_that_is_far_behind(tmp_path):
     stall, tensor = ctypes.CDLL(libraries.build(STALL, tmp_path, "stall")).stall, mebibytes(500)
     torch.cuda.synchronize()
