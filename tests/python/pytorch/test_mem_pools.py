@@ -95,11 +95,12 @@ def test_a_pools_tensor_is_freed_during_a_capture_that_uses_it(source):
 
 def test_sent_tensors_are_collected_beside_another_threads_snapshots(library):
     code = f"""
-        import faulthandler, threading, libraries, torch
+        import faulthandler, os, threading, libraries, torch
         from tensors import mebibytes
         faulthandler.dump_traceback_later(200, exit=True)
         pool, kept = torch.cuda.MemPool(libraries.plug_in({library!r})), []
         torch.cuda.memory._record_memory_history(context=None, max_entries=10)
+        spare = [True] * 10**6  # PyTorch 2.11 drops a reference to True in each snapshot.
         def grow():
             for _ in range(20):
                 handles = [mebibytes(1).untyped_storage()._share_cuda_() for _ in range(50)]
@@ -111,6 +112,7 @@ def test_sent_tensors_are_collected_beside_another_threads_snapshots(library):
         while thread.is_alive():
             torch.cuda.memory_snapshot()
         assert len(kept) == 20 and torch.cuda.memory_allocated() <= 460 << 20
+        os._exit(0)
     """
     preload = f"libcuda.so.1 {os.environ.get('LD_PRELOAD', '')}"
     run(code, VRALLOC_TORCH=1, PYTHONPATH=os.pathsep.join(sys.path), LD_PRELOAD=preload)
