@@ -603,7 +603,8 @@ vralloc_status vralloc_free_idle(void *ptr);
 
 /**
  * Says that `stream` uses the block too, so that its free waits for that stream as well. Until
- * the free, `stream` must exist or have been detached.
+ * the free, `stream` must exist or have been detached. NULL is the default stream of the block's
+ * own GPU.
  */
 vralloc_status vralloc_block_use(void *ptr, void *stream);
 

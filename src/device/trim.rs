@@ -301,7 +301,9 @@ impl Outstanding {
                     .is_some_and(|heap| !heap.timeline().has_passed(stamp))
             });
             self.drain_behind_passed_fences(parts);
-            if (self.holds.is_empty() && self.stamps.is_empty()) || start.elapsed() > wait {
+            // However slow the first look was, giving up counts as a wait: callers tell it by that.
+            let gives_up = has_waited && start.elapsed() > wait;
+            if (self.holds.is_empty() && self.stamps.is_empty()) || gives_up {
                 return parts
                     .memory
                     .budget()

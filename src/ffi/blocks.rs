@@ -115,7 +115,8 @@ pub extern "C" fn vralloc_free_idle(ptr: *mut c_void) -> vralloc_status {
 }
 
 /// Says that `stream` uses the block too, so that its free waits for that stream as well. Until
-/// the free, `stream` must exist or have been detached.
+/// the free, `stream` must exist or have been detached. NULL is the default stream of the block's
+/// own GPU.
 #[unsafe(no_mangle)]
 pub extern "C" fn vralloc_block_use(ptr: *mut c_void, stream: *mut c_void) -> vralloc_status {
     call(|allocator| allocator.mark_used(address(ptr), handle(stream)))

@@ -115,6 +115,24 @@ fn pinned_memory_that_has_served_the_longest_step_serves_the_shorter_ones() {
 }
 
 #[test]
+fn a_trim_that_gives_up_counts_a_wait_even_if_its_first_look_took_all_its_time() {
+    let rig = Rig::roomy("");
+    let stream = rig.sim.create_stream(0);
+    let block = rig.allocate(64 * MIB, stream);
+    rig.sim.hold(stream, true);
+    rig.sim.launch(stream, 1, block);
+    rig.free(block);
+    rig.sim.observe_calls(|call| {
+        if call == "is_complete" {
+            std::thread::sleep(std::time::Duration::from_millis(260));
+        }
+    });
+    rig.gpu().trim(None, 0).unwrap();
+    assert_eq!((rig.gpu().reserved_bytes(), rig.gpu().stats()[Counter::HostWaits]), (64 * MIB, 1));
+    rig.sim.hold(stream, false);
+}
+
+#[test]
 fn a_late_free_does_not_hide_finished_ones_from_a_trim() {
     let rig = Rig::new("");
     let stream = rig.sim.create_stream(0);
