@@ -130,4 +130,5 @@ ON_TRACES = ("efficiency", "replay", "tight", "preloaded")
 # These time a cold pass.
 WAIT_FOR_WIPE = ("efficiency", "replay", "preloaded")
 # These measure no set-up, so a peer can empty its cache and keep its process, which saves most of their time.
-PEERS_STAY = ("efficiency", "tight", "churn", "bandwidth")
+# Beside such processes RMM's arena can fail to get the card, so no section that measures it is here.
+PEERS_STAY = ("tight", "bandwidth")
