@@ -54,6 +54,11 @@
 #define VRALLOC_REQUEST_UNROUTED 1
 
 /**
+ * Fail rather than overflow to the host.
+ */
+#define VRALLOC_REQUEST_NO_OVERFLOW 2
+
+/**
  * Every capture of the stream will lie between vralloc_capture_begin and vralloc_capture_end,
  * so that the cached path need not ask the driver.
  */
@@ -69,6 +74,15 @@
  */
 #define VRALLOC_RESET_TOTALS 2
 
+#define VRALLOC_RANGE_LIVE 1
+
+/**
+ * Freed, but another stream or a graph may still use it.
+ */
+#define VRALLOC_RANGE_PENDING 2
+
+#define VRALLOC_RANGE_FREE 3
+
 /**
  * The pool is shared by graphs that are never replayed at the same time. Its blocks are reused in
  * stream order, within and across captures, and its pages stay put until it is released and its
@@ -81,22 +95,13 @@
  */
 #define VRALLOC_SLEEP_DISCARD 1
 
-#define VRALLOC_RANGE_LIVE 1
-
 /**
- * Freed, but another stream or a graph may still use it.
- */
-#define VRALLOC_RANGE_PENDING 2
-
-#define VRALLOC_RANGE_FREE 3
-
-/**
- * The live blocks and the request are more than the device has.
+ * The live blocks and the request are more than the device has, or nearly so.
  */
 #define VRALLOC_OOM_LIVE_BLOCKS 1
 
 /**
- * They would fit on the device, but not within the limit.
+ * They would fit on the device, but reach the limit.
  */
 #define VRALLOC_OOM_LIMIT 2
 
@@ -236,7 +241,7 @@ typedef struct {
    */
   vralloc_stat allocated_bytes;
   /**
-   * Memory held from the driver.
+   * The device's memory that is held from the driver.
    */
   vralloc_stat reserved_bytes;
   /**
@@ -291,6 +296,24 @@ typedef struct {
    * UINT64_MAX for none.
    */
   uint64_t limit_bytes;
+  /**
+   * Host pages under blocks that did not fit on the device. They count as allocated, but not as
+   * reserved.
+   */
+  uint64_t overflow_bytes;
+  uint64_t peak_overflow_bytes;
+  /**
+   * What sleeping pools need in order to wake. Their blocks still count as allocated.
+   */
+  uint64_t asleep_bytes;
+  /**
+   * All the host pages that are held for overflow and sleep, idle ones included.
+   */
+  uint64_t host_bytes;
+  /**
+   * The pool is asleep, or for a device its default pool.
+   */
+  bool asleep;
 } vralloc_stats;
 
 typedef struct {
@@ -580,7 +603,8 @@ vralloc_status vralloc_free_idle(void *ptr);
 
 /**
  * Says that `stream` uses the block too, so that its free waits for that stream as well. Until
- * the free, `stream` must exist or have been detached.
+ * the free, `stream` must exist or have been detached. NULL is the default stream of the block's
+ * own GPU.
  */
 vralloc_status vralloc_block_use(void *ptr, void *stream);
 
@@ -598,9 +622,10 @@ vralloc_status vralloc_stream_attach(vralloc_device device, void *stream, uint32
 
 /**
  * Undoes one attachment. After the last the stream may be destroyed, and its blocks can still be
- * freed. Naming it in a later call makes it a plain stream again, which must outlive its blocks.
+ * freed. Naming it in a later call makes it an ordinary stream again, which must outlive its blocks.
  */
-vralloc_status vralloc_stream_detach(vralloc_device device, void *stream);
+vralloc_status vralloc_stream_detach(vralloc_device device,
+                                     void *stream);
 
 /**
  * Announces that a capture is about to begin on the device. Announcements nest.
@@ -622,6 +647,20 @@ vralloc_status vralloc_stats_get(vralloc_device device, vralloc_stats *out);
  * Resets the statistics of a device and of its pools. `what` is one or both VRALLOC_RESET_ flags.
  */
 vralloc_status vralloc_stats_reset(vralloc_device device, uint32_t what);
+
+/**
+ * Says what another allocator of this process holds on the device now, in place of the last such
+ * call. That counts in the device's statistics, peaks included, and towards its limit. Only
+ * `current` is read, in `small_pool` and `large_pool`, and `inactive_split` is left out.
+ */
+vralloc_status vralloc_stats_set_foreign(vralloc_device device, const vralloc_stats *held);
+
+/**
+ * Counts host memory that the caller is about to use in place of the device's, or with a negative
+ * change has given back, as overflow. Past the cap, or what the host can spare, it is refused with
+ * VRALLOC_OUT_OF_MEMORY.
+ */
+vralloc_status vralloc_overflow_count(vralloc_device device, int64_t change);
 
 /**
  * The name of a statistic in PyTorch's spelling, such as "allocated_bytes.all.peak"; NULL past
@@ -707,7 +746,8 @@ vralloc_status vralloc_tag_set(const char *tag, const char **previous);
 
 /**
  * Makes a pool with one reference. It has the process's options, less the limit, with `options`
- * (which may be NULL) applied. Its memory also counts towards the device's limit.
+ * (which may be NULL) applied. Its memory also counts towards the device's limit. It shares the
+ * device's cap on overflow unless `options` gives it one.
  */
 vralloc_status vralloc_pool_create(vralloc_device device,
                                    const char *options,
@@ -731,6 +771,21 @@ vralloc_status vralloc_pool_release(vralloc_pool pool);
  * Like vralloc_trim, for one pool.
  */
 vralloc_status vralloc_pool_trim(vralloc_pool pool, size_t keep_bytes);
+
+/**
+ * Like vralloc_pool_trim, but it does not wait for queued work, and keeps idle host pages.
+ */
+vralloc_status vralloc_pool_trim_finished(vralloc_pool pool, size_t keep_bytes);
+
+/**
+ * About how much the driver's free memory would rise if the pool were trimmed to zero.
+ */
+vralloc_status vralloc_pool_reclaimable_get(vralloc_pool pool, size_t *bytes);
+
+/**
+ * Like vralloc_stats_reset, for one pool.
+ */
+vralloc_status vralloc_pool_stats_reset(vralloc_pool pool, uint32_t what);
 
 vralloc_status vralloc_pool_stats_get(vralloc_pool pool, vralloc_stats *out);
 
@@ -764,15 +819,25 @@ vralloc_status vralloc_pool_restore(vralloc_pool pool,
 
 /**
  * Waits for the device, then gives the pool's memory back while its blocks keep their addresses.
- * Until it wakes they may be freed but not used. The pool's strategy must be pages.
+ * Nothing may use them during the call. Afterwards they may be freed, and kernels and copies can
+ * still use them, slowly, if host pages could be had and the contents were not discarded. The
+ * pool's strategy must be pages.
  */
 vralloc_status vralloc_pool_sleep(vralloc_pool pool, uint32_t flags);
 
 /**
- * Puts memory, and parked contents, back under the pool's blocks. If memory runs out nothing is
- * lost, and it can be called again.
+ * Brings the pool's sleeping and overflowed blocks back to the device, at the same addresses. If
+ * any is on host pages it first waits for the device. No other thread may use the pool or
+ * its blocks during the call. If memory runs out nothing is lost, and it can be called again.
  */
 vralloc_status vralloc_pool_wake(vralloc_pool pool);
+
+/**
+ * Makes `pool` sleep and wake whenever `leader`, a pool of the same device, is told to; with 0, no
+ * longer. It then always keeps its contents, stays awake if it cannot sleep, and is woken if
+ * `leader` is released.
+ */
+vralloc_status vralloc_pool_sleep_with(vralloc_pool pool, vralloc_pool leader);
 
 /**
  * Describes the live block around any address. For a block's start that takes constant time;
