@@ -183,6 +183,12 @@ test("a snapshot's page shows its message, blocks and holders", () =>
     assert.match(await page.innerText("#tooltip"), /24\.00 MiB at 0x7f0000000000 \(pages, stream 0x0\)\nweights/);
   }));
 
+test("a snapshot's page says what has overflowed and what sleeps", () =>
+  withReport([inRepository("tests/data/snapshot-v1-overflow.json")], async (page) => {
+    assert.match(await page.innerText("#figures"), /Overflow to the host\s+4(\.0+)?\sMiB[^]*Asleep\s+8(\.0+)?\sMiB/);
+    assert.match(await page.innerText("body"), /batch[^]*weights/);
+  }));
+
 test("a snapshot of two devices draws the one that failed", () =>
   withReport([inRepository("cli/tests/data/two-devices.json")], async (page) => {
     assert.match(await page.innerText("body"), /snapshot of gpu:1[^]*out of memory on gpu:1[^]*student/);
