@@ -179,7 +179,7 @@ def cached_table(results: Results) -> str:
 def neighbour_tables(results: Results) -> Iterator[str]:
     figures = {
         "worst 4 KiB call meanwhile": "worst_call_seconds",
-        "worst 4 KiB call in as long with no growth": "quiet_worst_call_seconds",
+        "the same while that thread sleeps": "quiet_worst_call_seconds",
         "the large allocation": "growth_seconds",
     }
     rows = [(label, scaled(results, "growth", "all", key, 1e-3)) for label, key in figures.items()]
@@ -198,7 +198,10 @@ def live_tables(results: Results) -> Iterator[str]:
         ("all requests but the first, ms", partial(live_figures.total_ms, results, "bert_serve")),
         ("over the faster PyTorch mode, %", partial(live_figures.serving_slowdown, results)),
         (f"worst request {late}, % over that mode", partial(live_figures.worst_request, results)),
-        (f"requests {late} over +{live_figures.SLOW_REQUEST_PERCENT}%", partial(live_figures.slow_requests, results)),
+        (
+            f"how many are over {live_figures.SLOW_REQUEST_PERCENT}% slower",
+            partial(live_figures.slow_requests, results),
+        ),
         ("held, MiB", mib("bert_serve", "held_bytes")),
     ]
     yield comparison("bert_serve, live", "", results.allocators("bert_serve"), rows, 1)
