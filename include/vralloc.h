@@ -65,6 +65,27 @@
 #define VRALLOC_STREAM_ANNOUNCES_CAPTURES 1
 
 /**
+ * Wait for all pending frees, however long that takes. Like cudaFree, that may hold up the
+ * launches of other threads.
+ */
+#define VRALLOC_TRIM_WAIT 1
+
+/**
+ * Give back only what the device has finished with.
+ */
+#define VRALLOC_TRIM_NO_WAIT 2
+
+/**
+ * Keep idle host pages, which are slow to make.
+ */
+#define VRALLOC_TRIM_KEEP_HOST_PAGES 4
+
+/**
+ * Stop before fewer than `keep_bytes` are reserved, rather than after.
+ */
+#define VRALLOC_TRIM_AT_LEAST 8
+
+/**
  * Peaks restart from the current values.
  */
 #define VRALLOC_RESET_PEAKS 1
@@ -583,8 +604,17 @@ vralloc_status vralloc_allocate_with(vralloc_device device,
 /**
  * Frees a block once the work queued so far on its allocating stream is done. That stream must
  * still exist, or have been detached. Freeing NULL does nothing.
+ *
+ * Like cudaFreeAsync, a free on the legacy stream is a barrier for all streams with default flags.
  */
 vralloc_status vralloc_free(void *ptr);
+
+/**
+ * Like vralloc_free, with the contract of PyTorch's and CuPy's caches. It makes no barrier, and an
+ * ordinary stream is not touched, so it may be gone. A later stream that has its handle may then
+ * get the memory at once, and others get it in a shortage or from VRALLOC_TRIM_WAIT.
+ */
+vralloc_status vralloc_free_cached(void *ptr);
 
 /**
  * Frees a block once the work queued so far on `stream` is done. Order the allocating stream's
@@ -613,6 +643,15 @@ vralloc_status vralloc_block_use(void *ptr, void *stream);
  * It may wait for pending frees.
  */
 vralloc_status vralloc_trim(vralloc_device device, size_t keep_bytes);
+
+/**
+ * Like vralloc_trim, with the VRALLOC_TRIM_ flags. Unless `pool` is 0 it trims only that pool, and
+ * `device` is not read.
+ */
+vralloc_status vralloc_trim_with(vralloc_device device,
+                                 vralloc_pool pool,
+                                 size_t keep_bytes,
+                                 uint32_t flags);
 
 /**
  * Promises to detach `stream` before destroying it. Its frees then record no event, which is

@@ -18,7 +18,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use shuttle::scheduler::{PctScheduler, RandomScheduler};
 use shuttle::{Config, MaxSteps, Runner, thread};
 use vralloc::allocator::Target;
-use vralloc::device::FreeOrder;
+use vralloc::device::{FreeOrder, Trim};
 use vralloc::stats::Gauge;
 use vralloc::units::{MIB, Span, StreamHandle};
 use world::{Choices, Machine, Program, new_id};
@@ -90,7 +90,7 @@ fn pages_change_heaps_while_their_owners_use_them() {
         for mib in [100, 1, 300, 40, 310] {
             use_and_free(machine, (mib + index) * MIB, streams[index as usize]);
         }
-        machine.allocator.device(Target::gpu(0)).unwrap().trim(None, 0).unwrap();
+        machine.allocator.device(Target::gpu(0)).unwrap().trim(None, Trim::to(0)).unwrap();
     };
     explore(100, 3, prepare, body, |_| {});
 }
@@ -101,7 +101,7 @@ fn what_fits_is_served_while_others_trim_and_race_for_it() {
         for _ in 0..3 {
             use_and_free(machine, 320 * MIB, StreamHandle::PER_THREAD);
             if index == 0 {
-                machine.allocator.device(Target::gpu(0)).unwrap().trim(None, 0).unwrap();
+                machine.allocator.device(Target::gpu(0)).unwrap().trim(None, Trim::to(0)).unwrap();
             }
             let device = machine.allocator.device(Target::gpu(0)).unwrap();
             let block = machine.allocator.allocate(device, 320 * MIB, StreamHandle::NONE).unwrap();

@@ -36,6 +36,8 @@ static const struct {
     {"VIRTUAL_MEMORY", &settings.virtual_memory},
     {"RESERVE_MIB", &settings.reserve_mib},
     {"REFUSE_EXPORT", &settings.refuse_export},
+    {"REFUSE_ACCESS", &settings.refuse_access},
+    {"UNREPORTED_MIB", &settings.unreported_mib},
     {"PEERS", &settings.peers},
     {"HOST_PAGES", &settings.host_pages},
     {"UUID", &settings.uuid},

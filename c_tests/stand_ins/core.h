@@ -40,7 +40,7 @@ int vendor_prepare_thread(void); /* gives the thread a context, if the vendor do
 /* control.c */
 extern struct settings {
   int64_t devices, memory_mib, version, lag, virtual_memory, reserve_mib, refuse_export, peers;
-  int64_t host_pages, uuid;
+  int64_t host_pages, uuid, refuse_access, unreported_mib;
 } settings;
 extern struct stand_in_usage usage[MAX_DEVICES], process_usage;
 
@@ -88,6 +88,7 @@ struct context {
   uint64_t id;
   int device, references;
   bool alive, is_green;
+  int waiting_frees; /* They hold up all launches. */
   unsigned peers; /* a bit for each device whose plain allocations it may use */
   struct stream *legacy;
 };
@@ -195,6 +196,7 @@ struct region {
   struct context *context;
   struct page *page;
   struct memory_pool *pool; /* of a stream-ordered allocation */
+  bool is_freed;            /* in stream order, and its stream has not come that far */
   uint64_t offset;
 };
 struct region *region_at(const void *address); /* valid until a region is added or removed */
@@ -210,6 +212,7 @@ int device_charge(int device, size_t bytes);
 int memory_info(size_t *free_bytes, size_t *total_bytes);
 int memory_allocate(void **out, size_t bytes, bool pinned);
 int memory_free(void *start, bool pinned);
+void memory_drop_freed(void *start);
 void memory_free_all(const struct context *context);
 int memory_range(void **start, size_t *bytes, const void *address);
 int ipc_export(void *handle, const void *address);
@@ -233,6 +236,7 @@ int addresses_reserve(void **out, size_t bytes, size_t alignment);
 int addresses_free(void *start, size_t bytes);
 bool addresses_are_reserved(const void *start, size_t bytes);
 int page_create(struct page **out, size_t bytes, int device, bool exportable);
+void page_make_rdma_capable(struct page *page);
 int host_page_create(struct page **out, size_t bytes);
 bool page_is_on_host(const struct page *page);
 int page_release(struct page *page);

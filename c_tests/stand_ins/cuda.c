@@ -104,7 +104,9 @@ static int check_host(location where) {
 static int create_page(struct page **out, size_t bytes, const page_kind *kind) {
   if (kind->type != 1) return INVALID_VALUE;
   if (kind->location.type != ON_DEVICE) return check_host(kind->location) ?: host_page_create(out, bytes);
-  return page_create(out, bytes, kind->location.id, kind->handle_types == HANDLE_DESCRIPTOR);
+  TRY(page_create(out, bytes, kind->location.id, kind->handle_types == HANDLE_DESCRIPTOR));
+  if (kind->flags[1]) page_make_rdma_capable(*out);
+  return SUCCESS;
 }
 
 static int set_access(void *start, size_t bytes, const access_grant *grants, size_t count) {
@@ -220,6 +222,10 @@ API(cuEventSynchronize, (struct event *event), event_finish(event, true))
 
 API(cuThreadExchangeStreamCaptureMode, (int *mode), capture_mode_exchange(mode))
 API(cuStreamBeginCapture_v2, (void *stream, int mode), capture_begin(stream, mode))
+API(cuStreamBeginRecaptureToGraph, (void *stream, int mode, struct graph *graph, void *callback, void *data),
+    capture_begin(stream, mode))
+/* No driver has this. It stands for the next way to begin a capture. */
+API(cuStreamBeginFutureCapture, (void *stream, int mode), capture_begin(stream, mode))
 API(cuStreamEndCapture, (void *stream, struct graph **out), capture_end(stream, out))
 API(cuStreamIsCapturing, (void *stream, int *status), capture_info(stream, status, NULL, NULL))
 API(cuStreamGetCaptureInfo_v2,

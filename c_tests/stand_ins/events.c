@@ -123,6 +123,7 @@ int event_wait(struct event *event, void *handle) {
     if (event->capture->status != CAPTURE_ACTIVE) return INVALID_VALUE;
     stream->capture = event->capture;
   }
+  if (!stream->capture) stream_order_after_legacy(stream);
   for (size_t i = 0; i < event->mark_count; i++)
     stream_push(stream, (struct operation){.kind = WAIT, .awaited = event->marks[i]});
   return SUCCESS;

@@ -99,6 +99,8 @@ int memory_info(size_t *free_bytes, size_t *total_bytes) {
   TRY(context_check(context_current()));
   *total_bytes = settings.memory_mib * MIB;
   *free_bytes = *total_bytes - usage[context_current()->device].device_bytes;
+  size_t unreported = settings.unreported_mib * MIB;
+  *free_bytes -= unreported < *free_bytes ? unreported : *free_bytes;
   return SUCCESS;
 }
 
@@ -135,7 +137,7 @@ int memory_allocate(void **out, size_t bytes, bool pinned) {
 static void drop(struct region *region) {
   if (region->kind == PINNED) process_usage.pinned_bytes -= region->bytes;
   if (region->kind == PLAIN) usage[region->device].device_bytes -= cost(region->bytes);
-  if (region->pool) pool_count(region->pool, -(int64_t)region->bytes);
+  if (region->pool && !region->is_freed) pool_count(region->pool, -(int64_t)region->bytes);
   if (region->kind != OPENED) store_discard(region->offset, region->bytes);
   munmap(region->start, region->bytes);
   region_remove(region);
@@ -144,8 +146,15 @@ static void drop(struct region *region) {
 /* Waits for the context of the allocation, during which the table may change. */
 static int finish_and_drop(void *start, unsigned kind) {
   struct region *region = region_at(start);
-  if (!region || region->start != start || region->kind != kind) return INVALID_VALUE;
-  context_finish(region->context);
+  if (!region || region->start != start || region->kind != kind || region->is_freed) return INVALID_VALUE;
+  struct context *context = region->context;
+  /* The free of a stream-ordered block waits for nothing, but here its work may only be lagging. */
+  if (!region->pool || queued_work_touches(region->start, region->bytes)) {
+    context->waiting_frees++;
+    context_finish(context);
+    context->waiting_frees--;
+    announce_progress();
+  }
   if (!(region = region_at(start))) violation("%p is freed by two threads at once", start);
   drop(region);
   return SUCCESS;
@@ -156,6 +165,8 @@ int memory_free(void *start, bool pinned) {
   TRY(capture_check_unsafe_call());
   return finish_and_drop(start, pinned ? PINNED : PLAIN);
 }
+
+void memory_drop_freed(void *start) { drop(region_at(start)); }
 
 void memory_free_all(const struct context *context) {
   for (size_t i = region_count; i--;)

@@ -1,5 +1,5 @@
 /* The driver's own stream-ordered allocator, as far as a program can tell. A block is a plain
- * allocation, so a pool caches nothing, a free waits, and no capture can allocate. */
+ * allocation, so a pool caches nothing, and no capture can allocate. */
 #include "core.h"
 
 enum { RELEASE_THRESHOLD = 4, RESERVED_CURRENT, RESERVED_HIGH, USED_CURRENT, USED_HIGH, ATTRIBUTES };
@@ -81,6 +81,10 @@ int pool_allocate(void **out, size_t bytes, struct memory_pool *pool, void *hand
   if (pool->most && pool->values[USED_CURRENT] + bytes > pool->most) return OUT_OF_MEMORY;
   TRY(context_push(stream->context));
   int code = memory_allocate(out, bytes, false);
+  if (code == OUT_OF_MEMORY && bytes <= settings.memory_mib * MIB) {
+    context_finish(stream->context); /* for the pending frees */
+    code = memory_allocate(out, bytes, false);
+  }
   TRY(context_pop(NULL) ?: code);
   region_at(*out)->pool = pool;
   pool_count(pool, bytes);
@@ -89,5 +93,12 @@ int pool_allocate(void **out, size_t bytes, struct memory_pool *pool, void *hand
 
 int pool_free(void *start, void *handle) {
   struct stream *stream;
-  return check_eager(handle, &stream) ? INVALID_VALUE : memory_free(start, false);
+  if (check_eager(handle, &stream)) return INVALID_VALUE;
+  if (!start) return SUCCESS;
+  TRY(capture_check_unsafe_call());
+  struct region *region = region_at(start);
+  if (!region || region->start != start || region->kind != PLAIN || region->is_freed) return INVALID_VALUE;
+  if (region->pool) pool_count(region->pool, -(int64_t)region->bytes);
+  region->is_freed = true;
+  return stream_submit(handle, (struct operation){.kind = CALLBACK, .callback = memory_drop_freed, .data = start});
 }

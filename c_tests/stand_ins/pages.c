@@ -11,7 +11,7 @@ struct page {
   uint64_t offset;
   int device, mappings;
   int imported_fd; /* or -1 */
-  bool on_host, exportable, exported, released;
+  bool on_host, exportable, rdma_capable, exported, released;
   struct page *next;
 };
 static struct page *all_pages; /* released ones too, so that their use is caught */
@@ -169,12 +169,15 @@ int page_unmap(void *start, size_t bytes) {
   return SUCCESS;
 }
 
+void page_make_rdma_capable(struct page *page) { page->rdma_capable = true; }
+
 int page_grant(void *start, size_t bytes, int device, bool granted) {
   int count = count_mappings(start, bytes);
   if (!addresses_are_reserved(start, bytes) || (count > 1 && quirks.one_mapping_a_call))
     return INVALID_VALUE;
   for (struct region *region = region_at(start); count--; region++) {
     int can;
+    if (settings.refuse_access + region->page->rdma_capable > 1) return UNKNOWN;
     TRY(device_can_reach(&can, device, region->device));
     if (!can && device != region->device && !region->page->on_host) return INVALID_DEVICE;
     region->access = (region->access & ~(1u << device)) | (unsigned)granted << device;

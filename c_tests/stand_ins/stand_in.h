@@ -19,6 +19,8 @@ extern "C" {
  *   VIRTUAL_MEMORY   whether it is supported (1)
  *   RESERVE_MIB      the largest address reservation that succeeds (no limit)
  *   REFUSE_EXPORT    exportable pages are advertised but refused (0)
+ *   REFUSE_ACCESS    1 refuses access to RDMA-capable pages, as WSL2 does on some cards; 2 to all pages (0)
+ *   UNREPORTED_MIB   free memory that is reported as used, as a DGX Spark's page cache is (0)
  *   PEERS            whether devices 0 and 1, 2 and 3 ... can reach each other; 2 says so, but refuses pages (1)
  *   HOST_PAGES       CUDA's: 0 refuses them, 1 makes them, 2 refuses only those on a named node (1)
  *   UUID             processes with the same one seem to share their devices (the process's id) */

@@ -60,6 +60,8 @@ int stream_destroy(void *handle) {
   struct stream *stream;
   if ((uintptr_t)handle <= 2) return INVALID_HANDLE;
   TRY(stream_find(&stream, handle));
+  struct graph *graph;
+  if (stream->capture && capture_end(handle, &graph) == SUCCESS) graph_destroy(graph);
   *(struct stream **)handle = NULL;
   return SUCCESS;
 }
@@ -151,6 +153,7 @@ int stream_submit(void *handle, struct operation operation) {
   TRY(stream_find(&stream, handle));
   TRY(capture_check_legacy(stream));
   if (stream->capture) return capture_add(stream->capture, operation);
+  while (stream->context->waiting_frees) await_progress();
   stream_order_after_legacy(stream);
   stream_push(stream, operation);
   return SUCCESS;

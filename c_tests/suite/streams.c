@@ -139,6 +139,7 @@ TEST(a_block_used_on_a_second_stream_waits_for_it, CACHING | ON_GPU) {
 }
 
 TEST(memory_does_not_pile_up_while_the_host_runs_ahead, SPLITTING | ON_CUDA) {
+  OK(vralloc_configure("prefer:memory"));
   void *own = stream_create_attached(0), *held = stream_create_attached(0);
   int gate = stream_hold(held);
   for (int i = 0; i < 100; i++) {

@@ -11,7 +11,8 @@ pub use self::types::{
     vralloc_stats as Stats,
 };
 use self::types::{
-    VRALLOC_REQUEST_UNROUTED, vralloc_option as Setting, vralloc_request as Request,
+    VRALLOC_REQUEST_UNROUTED, VRALLOC_TRIM_AT_LEAST, VRALLOC_TRIM_KEEP_HOST_PAGES,
+    VRALLOC_TRIM_NO_WAIT, vralloc_option as Setting, vralloc_request as Request,
 };
 use crate::linker;
 
@@ -72,21 +73,19 @@ interface! {
     device_count: extern "C" fn(i32, &mut i32) -> i32,
     device_memory_get: extern "C" fn(Device, &mut usize, &mut usize) -> i32,
     pool_reclaimable_get: extern "C" fn(u64, &mut usize) -> i32,
-    pub pool_trim_finished: extern "C" fn(u64, usize) -> i32,
+    trim_with: extern "C" fn(Device, u64, usize, u32) -> i32,
     pub pool_stats_reset: extern "C" fn(u64, u32) -> i32,
     pub stream_attach: extern "C" fn(Device, usize, u32) -> i32,
     pub stream_detach: extern "C" fn(Device, usize) -> i32,
     pub capture_begin: extern "C" fn(Device) -> i32,
     pub capture_end: extern "C" fn(Device) -> i32,
     pub overflow_count: extern "C" fn(Device, i64) -> i32,
-    pub pool_trim: extern "C" fn(u64, usize) -> i32,
+    pub free_cached: extern "C" fn(usize) -> i32,
     pub pool_release: extern "C" fn(u64) -> i32,
     pub free: extern "C" fn(usize) -> i32,
     pub gpu_kind: extern "C" fn() -> i32,
     pub free_on: extern "C" fn(usize, usize) -> i32,
     pub free_idle: extern "C" fn(usize) -> i32,
-    pub anchor_add: extern "C" fn(usize, usize) -> i32,
-    pub anchor_remove: extern "C" fn(usize, usize) -> i32,
     pub peer_enable: extern "C" fn(Device, Device) -> i32,
 }
 
@@ -157,6 +156,23 @@ impl Allocator {
         let mut bytes = 0;
         (self.pool_reclaimable_get)(pool, &mut bytes);
         bytes
+    }
+
+    /// Gives back all that the pool has idle on the device. It may wait for pending frees.
+    pub fn empty(&self, pool: u64) {
+        (self.trim_with)(Device::default(), pool, 0, VRALLOC_TRIM_KEEP_HOST_PAGES);
+    }
+
+    /// Like the driver's trim, it waits for no queued work and keeps at least `keep` bytes.
+    pub fn trim(&self, pool: u64, keep: usize) {
+        let flags = VRALLOC_TRIM_KEEP_HOST_PAGES | VRALLOC_TRIM_NO_WAIT | VRALLOC_TRIM_AT_LEAST;
+        (self.trim_with)(Device::default(), pool, keep, flags);
+    }
+
+    /// Likewise, but it keeps at most `keep` bytes.
+    pub fn trim_below(&self, pool: u64, keep: usize) {
+        let flags = VRALLOC_TRIM_KEEP_HOST_PAGES | VRALLOC_TRIM_NO_WAIT;
+        (self.trim_with)(Device::default(), pool, keep, flags);
     }
 
     pub fn create_pool(&self, device: Device, options: &str) -> Result<u64, String> {

@@ -8,7 +8,8 @@
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use crate::anchors::GRANULE;
+/// The unit in which drivers take device memory.
+const GRANULE: usize = 2 << 20;
 
 /// A bit for each granule in which a block has ever begun. Granules 2 TiB apart share one.
 static BEGINNINGS: [AtomicU64; 1 << 14] = [const { AtomicU64::new(0) }; _];

@@ -53,6 +53,11 @@ pub fn allocate(
         // After a kernel has failed, so does this call, and so must the allocation.
         && vendor.capture_status(LEGACY_STREAM).is_some()
     {
+        // Emptying the caches would wait for the device, and could not help.
+        if pool.can_never_hold(bytes) {
+            pools::lock().usage.passed += 1;
+            return forward(Some(out), bytes);
+        }
         if pool.is_on_gpu() {
             hints::note_allocation();
         }
@@ -126,10 +131,8 @@ fn serve(pool: &Arc<Pool>, bytes: usize, flags: u32) -> Result<usize, i32> {
         let (address, size) = pool.allocate(bytes).map(|block| (block.ptr as usize, block.size))?;
         let mut registry = pools::lock();
         let previous = registry.blocks.around(address);
-        if !pool.is_carved && previous.is_some_and(|old| old.marked && old.state == State::Freed) {
-            // We took it from under the thread that was giving it back.
-            drop(registry);
-            return_to_driver(pool, address);
+        if previous.is_some_and(|old| old.marked && old.state == State::Freed) {
+            pool.retire(address);
             continue;
         }
         registry.add(Block {
@@ -232,23 +235,16 @@ fn free_plain_on(
         return forward(STRAY_ADDRESS);
     }
     let (pool, address) = (&block.pool, block.address);
+    let mut free = |stream| free_later(block, || (pool.allocator.free_on)(address, stream));
     // The allocator would take a default stream for that of the block's device.
-    let is_foreign =
-        is_default_stream(stream) && vendor.stream_device(stream) != Some(pool.context.device);
-    if block.marked || is_foreign {
-        // The stream's context need not be one that a plain free waits for.
-        let status = vendor.synchronize_relaxed(stream);
+    if is_default_stream(stream) && vendor.stream_device(stream) != Some(pool.context.device) {
+        let status = vendor.with_stream_behind(stream, &mut free);
         if status != SUCCESS {
             unclaim(block);
             return status;
         }
-        if block.marked {
-            return wait_and_free(block);
-        }
-        pools::lock().set_freed(block);
-        (pool.allocator.free_idle)(address);
     } else {
-        free_later(block, || (pool.allocator.free_on)(address, stream));
+        free(stream);
     }
     pool.settle_after_freeing(block.size);
     SUCCESS
@@ -299,7 +295,7 @@ fn wait_and_free(block: &Block) -> Status {
     match wait::for_users(pool) {
         SUCCESS => {
             pools::lock().set_freed(block);
-            if block.marked && !pool.is_carved {
+            if block.marked || pool.has_retired() {
                 return_to_driver(pool, block.address);
             } else {
                 (pool.allocator.free_idle)(block.address);
@@ -326,7 +322,7 @@ fn return_to_driver(pool: &Pool, address: usize) {
     (pool.allocator.free_idle)(address);
     pool.give_back();
     let mut registry = pools::lock();
-    // If another thread got the block in between, the entry tells it to do the same.
+    // If another thread got the block in between, the entry tells it to retire the block.
     if pool.allocator.block_around(address).is_none() {
         registry.blocks.remove_freed(address);
     }

@@ -1,19 +1,19 @@
 //! Knows whether any stream is being captured, since a device-wide wait or fence would ruin that.
-//!
-//! A capture whose stream is destroyed before it ends stays counted. Frees are slower from then on,
-//! and stream-ordered pools give back less.
 
 #![deny(unsafe_code)]
 
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 
 use crate::allocator::{self, Allocator, Device};
 use crate::process;
 use crate::vendor::{Context, SUCCESS, Status, Vendor};
 
 static CAPTURES: AtomicUsize = AtomicUsize::new(0);
+/// The streams on which those began.
+static ORIGINS: Mutex<Vec<usize>> = Mutex::new(Vec::new());
+static HAS_UNSEEN_WAYS: AtomicBool = AtomicBool::new(false);
 /// Read-locked by each call that must not overlap a capture. Each device has its own, since the
 /// work that a free waits for may itself wait for what another device is about to capture.
 static EXCLUSIONS: [RwLock<()>; 64] = [const { RwLock::new(()) }; _];
@@ -27,11 +27,19 @@ pub fn is_under_way() -> bool {
     CAPTURES.load(SeqCst) != 0
 }
 
-/// Runs `action` unless a capture is under way, and lets none begin on the device meanwhile.
+/// The driver may have a way to begin a capture that we do not hook. From now on nothing is done
+/// that would ruin one.
+pub fn note_unseen_ways(vendor: &dyn Vendor) {
+    if !HAS_UNSEEN_WAYS.swap(true, SeqCst) {
+        announce(vendor, |allocator, gpu| (allocator.capture_begin)(gpu));
+    }
+}
+
+/// Runs `action` unless a capture may be under way, and lets none begin on the device meanwhile.
 pub fn excluding<T>(context: Context, action: impl FnOnce() -> T) -> Option<T> {
     // Only a capture that is beginning takes the lock for writing.
     let _held = exclusion(context.device).try_read()?;
-    (!is_under_way()).then(action)
+    (!is_under_way() && !HAS_UNSEEN_WAYS.load(SeqCst)).then(action)
 }
 
 pub fn begin(vendor: &dyn Vendor, stream: usize, begin: impl FnOnce() -> Status) -> Status {
@@ -43,8 +51,9 @@ pub fn begin(vendor: &dyn Vendor, stream: usize, begin: impl FnOnce() -> Status)
     }
     announce(vendor, |allocator, gpu| (allocator.capture_begin)(gpu));
     let status = begin();
-    if status != SUCCESS {
-        count_end(vendor);
+    match status {
+        SUCCESS => ORIGINS.lock().push(stream),
+        _ => count_end(vendor),
     }
     status
 }
@@ -61,9 +70,33 @@ fn announce(vendor: &dyn Vendor, call: impl Fn(&Allocator, Device) -> i32) {
 }
 
 fn count_end(vendor: &dyn Vendor) {
-    if CAPTURES.fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1)).is_ok() {
-        announce(vendor, |allocator, gpu| (allocator.capture_end)(gpu));
+    CAPTURES.fetch_sub(1, SeqCst);
+    announce(vendor, |allocator, gpu| (allocator.capture_end)(gpu));
+}
+
+/// Ends the count of the capture that began on `stream`, if we saw one begin there.
+fn forget_origin(vendor: &dyn Vendor, stream: usize) {
+    let mut origins = ORIGINS.lock();
+    if let Some(position) = origins.iter().position(|&origin| origin == stream) {
+        origins.swap_remove(position);
+        drop(origins);
+        count_end(vendor);
     }
+}
+
+/// Destroying a stream ends its capture.
+pub fn destroy_stream(
+    vendor: &dyn Vendor,
+    stream: usize,
+    destroy: impl FnOnce() -> Status,
+) -> Status {
+    // Asked first, since another thread's new stream may get the handle at once.
+    let was_origin = is_under_way() && ORIGINS.lock().contains(&stream);
+    let status = destroy();
+    if was_origin && status == SUCCESS {
+        forget_origin(vendor, stream);
+    }
+    status
 }
 
 /// The stream is asked, because some failures end a capture and others do not.
@@ -72,7 +105,7 @@ pub fn end(vendor: &dyn Vendor, stream: usize, end: impl FnOnce() -> Status) -> 
     let was_capturing = is_capturing();
     let status = end();
     if was_capturing && !is_capturing() {
-        count_end(vendor);
+        forget_origin(vendor, stream);
     }
     status
 }

@@ -35,6 +35,10 @@ impl Fullness {
         }
     }
 
+    pub fn total(&self) -> usize {
+        self.total
+    }
+
     /// The default cap on a cache, and the change in live bytes that brings a review forward.
     pub fn small_share(&self) -> usize {
         self.total / CACHE_DIVISOR

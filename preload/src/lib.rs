@@ -16,8 +16,8 @@ mod process;
 // Caching, for any vendor.
 mod vendor;
 
-mod anchors;
 mod blocks;
+mod buffer_ids;
 mod capture;
 mod fullness;
 mod hints;

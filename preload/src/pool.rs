@@ -2,8 +2,9 @@
 
 #![deny(unsafe_code)]
 
+use parking_lot::Mutex;
+
 use crate::allocator::{self, Allocator, Block, Device, NO_STREAM, Stats, VRALLOC_PINNED};
-use crate::anchors::Anchors;
 use crate::fullness::{self, Fullness};
 use crate::options::Options;
 use crate::vendor::{Context, Memory, SUCCESS, Vendor};
@@ -34,7 +35,8 @@ pub struct Pool {
     id: u64,
     device: Device,
     fullness: Fullness,
-    anchors: Anchors,
+    /// Blocks that must go back to the driver, which takes a wait that their free could not make.
+    retired: Mutex<Vec<usize>>,
 }
 
 /// The strategy of the device pools: `bins`, unless `VRALLOC_CONF` names another.
@@ -84,7 +86,7 @@ impl Pool {
             id: allocator.create_pool(device, &settings)?,
             device,
             fullness,
-            anchors: Anchors::default(),
+            retired: Mutex::default(),
         })
     }
 
@@ -100,6 +102,10 @@ impl Pool {
         self.allocator.stats(self.id)
     }
 
+    pub fn can_never_hold(&self, bytes: usize) -> bool {
+        self.is_on_gpu() && bytes > self.fullness.total() && !self.allocator.may_overflow()
+    }
+
     pub fn has_limit(&self) -> bool {
         self.is_on_gpu() && self.allocator.has_limit(self.device)
     }
@@ -110,26 +116,33 @@ impl Pool {
     }
 
     pub fn has_cache(&self) -> bool {
-        allocator::idle_bytes(&self.stats()) != 0
+        self.has_retired() || allocator::idle_bytes(&self.stats()) != 0
     }
 
     pub fn reclaimable_bytes(&self) -> usize {
         self.allocator.reclaimable_bytes(self.id)
     }
 
-    /// Waits for the device if there is anything to give back. Idle host pages, which are slow to
-    /// make, stay with a trim that keeps a byte.
-    pub fn give_back(&self) {
-        (self.allocator.pool_trim)(self.id, self.has_pages.into());
+    /// Keeps a block that the allocator has just handed out until the next [`Pool::give_back`].
+    pub fn retire(&self, address: usize) {
+        self.retired.lock().push(address);
     }
 
-    /// Lasts until the pool is released.
-    pub fn anchor(&self, address: usize, size: usize) {
-        self.anchors.add(self.allocator, address, size);
+    pub fn has_retired(&self) -> bool {
+        !self.retired.lock().is_empty()
+    }
+
+    /// Waits for the device if there is anything to give back.
+    pub fn give_back(&self) {
+        let retired = std::mem::take(&mut *self.retired.lock());
+        // Those of a dead context went with it.
+        for address in retired.into_iter().filter(|_| !self.vendor.is_destroyed(self.context)) {
+            (self.allocator.free_idle)(address);
+        }
+        self.allocator.empty(self.id);
     }
 
     pub fn release(&self) {
-        self.anchors.remove_all(self.allocator);
         self.give_back();
         (self.allocator.pool_release)(self.id);
     }

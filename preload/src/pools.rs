@@ -9,9 +9,9 @@ use parking_lot::{Mutex, MutexGuard};
 
 use crate::blocks::{self, Blocks, State};
 use crate::pool::{Place, Pool};
-use crate::process;
 use crate::summary::Usage;
 use crate::vendor::{Context, SUCCESS, Vendor};
+use crate::{buffer_ids, process};
 
 pub type Block = blocks::Block<Arc<Pool>>;
 
@@ -54,6 +54,13 @@ impl Registry {
         self.blocks.insert(block);
     }
 
+    /// Has the free of the block around `address` end the driver's allocation too.
+    pub fn mark(&mut self, address: usize) {
+        if let Some(entry) = self.blocks.around(address).filter(|entry| !entry.pool.is_carved) {
+            entry.marked = true;
+        }
+    }
+
     /// Comes before the allocator's free, after which another thread may get the address.
     pub fn set_freed(&mut self, block: &Block) {
         if let Some(entry) = self.blocks.around(block.address) {
@@ -65,6 +72,7 @@ impl Registry {
     }
 
     fn stop_counting(&mut self, block: &Block) {
+        buffer_ids::forget(block.address);
         if block.pool.is_on_gpu() {
             let live = &mut self.usage.live_bytes;
             *live = live.saturating_sub(block.requested as u64);
@@ -180,10 +188,7 @@ pub fn block_around(address: usize) -> Option<Block> {
         return None;
     }
     if block.state == State::Freed && !block.pool.holds(address) {
-        // A marked entry is removed by the thread that is giving its block back.
-        if !block.marked || block.pool.is_carved {
-            lock().blocks.remove_freed(block.address);
-        }
+        lock().blocks.remove_freed(block.address);
         return None;
     }
     Some(block)

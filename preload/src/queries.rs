@@ -11,7 +11,7 @@ use std::sync::Once;
 use crate::ordered::{self, OrderedBlock};
 use crate::pools::{self, Block};
 use crate::vendor::{NOT_SUPPORTED, STRAY_ADDRESS, SUCCESS, Status, Vendor};
-use crate::{allocator, process};
+use crate::{allocator, buffer_ids, process};
 
 // Pointer attributes, which CUDA and HIP number alike.
 const HOST_POINTER: u32 = 4;
@@ -44,23 +44,12 @@ pub fn ask(
 
 /// Someone may now hold a registration of the block, which is good until it is freed.
 fn mark(block: &Block) {
-    if let Some(entry) = pools::lock().blocks.around(block.address) {
-        entry.marked = true;
-    }
-    if block.pool.is_carved {
-        block.pool.anchor(block.address, block.size);
-    }
+    pools::lock().mark(block.address);
 }
 
 /// For calls that give out a handle for the memory at an address, or alter that memory.
 pub fn export(address: usize, forward: impl FnOnce(usize) -> Status) -> Status {
-    let status = ask(address, forward, mark);
-    if status == SUCCESS
-        && let Some(block) = ordered::block_around(address)
-    {
-        block.anchor();
-    }
-    status
+    ask(address, forward, mark)
 }
 
 /// The driver gives out no page of its memory pools.
@@ -88,13 +77,17 @@ pub fn export_whole(call: &str, address: usize, forward: impl FnOnce(usize) -> S
 
 /// Finding a stream-ordered block can be slow, and most questions do not need it.
 fn is_about_the_block(attribute: u32) -> bool {
-    matches!(attribute, P2P_TOKENS | BUFFER_ID | RANGE_START | RANGE_SIZE | POOL_HANDLE)
+    matches!(attribute, BUFFER_ID | RANGE_START | RANGE_SIZE | POOL_HANDLE)
 }
 
 /// # Safety
 /// The driver has just written `attribute` to `data`.
 unsafe fn correct_attribute(vendor: &dyn Vendor, block: &Block, attribute: u32, data: *mut c_void) {
     match attribute {
+        // SAFETY: the caller's promise; an id has 64 bits.
+        BUFFER_ID if block.pool.is_carved => unsafe {
+            data.cast::<u64>().write_unaligned(buffer_ids::of(block.address));
+        },
         P2P_TOKENS | BUFFER_ID => mark(block),
         _ if block.pool.is_carved => {}
         // SAFETY: the caller's promise.
@@ -112,7 +105,8 @@ unsafe fn correct_ordered_attribute(
 ) {
     let range = (block.start(), block.range.requested_size);
     match attribute {
-        P2P_TOKENS | BUFFER_ID => block.anchor(),
+        // SAFETY: the caller's promise; an id has 64 bits.
+        BUFFER_ID => unsafe { data.cast::<u64>().write_unaligned(buffer_ids::of(block.start())) },
         // SAFETY: the caller's promise; the attribute is the size of a pointer.
         POOL_HANDLE => unsafe { data.cast::<usize>().write_unaligned(block.pool_handle()) },
         // SAFETY: the caller's promise.

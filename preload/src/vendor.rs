@@ -54,7 +54,8 @@ pub trait Vendor: Sync {
 
     /// Blocks until all queued work is done. It ruins any capture.
     fn synchronize(&self) -> Status;
-    fn synchronize_stream(&self, stream: usize) -> Status;
+    /// Runs `action` on a new stream that waits for the work queued on `stream` so far.
+    fn with_stream_behind(&self, stream: usize, action: &mut dyn FnMut(usize)) -> Status;
     /// Whether all queued work is known to be done. It ruins any capture.
     fn is_idle(&self, context: Context) -> bool;
     /// Whether `stream` is capturing, or `None` if it cannot be used.
@@ -88,19 +89,40 @@ pub trait Vendor: Sync {
         Ok(allocator)
     }
 
-    /// Waits for `stream`, and leaves captures intact.
-    fn synchronize_relaxed(&self, stream: usize) -> Status {
-        let mut status = SUCCESS;
-        self.relaxed(&mut || status = self.synchronize_stream(stream));
-        status
-    }
-
     /// Runs `action` in the mode in which allocating and freeing leave captures intact.
     fn relaxed(&self, action: &mut dyn FnMut()) {
         let mut mode = RELAXED_CAPTURE_MODE;
         self.exchange_capture_mode(&mut mode);
         action();
         self.exchange_capture_mode(&mut mode);
+    }
+}
+
+/// The functions for [`Vendor::with_stream_behind`], which CUDA and HIP have in the same form.
+pub struct StreamCalls {
+    pub create_stream: fn(&mut usize, u32) -> Status,
+    pub destroy_stream: fn(usize) -> Status,
+    pub create_event: fn(&mut usize, u32) -> Status,
+    pub destroy_event: fn(usize) -> Status,
+    pub record: fn(usize, usize) -> Status,
+    pub wait: fn(usize, usize, u32) -> Status,
+}
+
+impl StreamCalls {
+    pub fn with_stream_behind(&self, stream: usize, action: &mut dyn FnMut(usize)) -> Status {
+        const NON_BLOCKING: u32 = 1;
+        let (mut behind, mut event) = (0, 0);
+        let then = |status, next: &mut dyn FnMut() -> Status| {
+            if status == SUCCESS { next() } else { status }
+        };
+        let mut status = (self.create_stream)(&mut behind, NON_BLOCKING);
+        status = then(status, &mut || (self.create_event)(&mut event, 0));
+        status = then(status, &mut || (self.record)(event, stream));
+        status = then(status, &mut || (self.wait)(behind, event, 0));
+        (status == SUCCESS).then(|| action(behind));
+        (event != 0).then(|| (self.destroy_event)(event));
+        (behind != 0).then(|| (self.destroy_stream)(behind));
+        status
     }
 }
 

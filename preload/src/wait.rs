@@ -17,6 +17,7 @@ const PROBE_BYTES: usize = 512;
 static USERS: Mutex<Vec<(Context, Option<i32>)>> = Mutex::new(Vec::new());
 /// Work can be queued in contexts that we cannot list.
 static HAS_HIDDEN_CONTEXTS: AtomicBool = AtomicBool::new(false);
+static HAS_SEVERAL_GPUS: AtomicBool = AtomicBool::new(false);
 
 pub fn note_hidden_contexts() {
     HAS_HIDDEN_CONTEXTS.store(true, Relaxed);
@@ -32,6 +33,32 @@ pub fn note_user(vendor: &dyn Vendor, context: Context, owner: Option<i32>) {
     let mut users = USERS.lock();
     users.retain(|&user| user != (context, owner) && !vendor.is_destroyed(user.0));
     users.push((context, owner));
+    if users.iter().any(|(user, _)| user.device != context.device) {
+        HAS_SEVERAL_GPUS.store(true, Relaxed);
+    }
+}
+
+#[inline]
+pub fn has_seen_several_gpus() -> bool {
+    HAS_SEVERAL_GPUS.load(Relaxed)
+}
+
+/// A GPU can copy a block without peer access, and then our free would not wait for it. The free of
+/// such a block is left to the driver.
+pub fn note_copy(vendor: &dyn Vendor, ends: [usize; 2], stream: usize) {
+    let Some(copier) = vendor.stream_device(stream) else { return };
+    for address in ends {
+        let owner = pools::lock().blocks.around(address).map(|block| block.pool.clone());
+        let is_unawaited = |pool: &Pool| {
+            pool.place == Place::Device
+                && !pool.is_carved
+                && pool.context.device != copier
+                && other_users(pool).iter().all(|user| user.device != copier)
+        };
+        if owner.is_some_and(|pool| is_unawaited(&pool)) {
+            pools::lock().mark(address);
+        }
+    }
 }
 
 pub fn has_seen_context_on(device: i32) -> bool {
@@ -71,6 +98,8 @@ fn other_users(pool: &Pool) -> Vec<Context> {
         let same_vendor = |other: &Pool| other.vendor.kind() == pool.vendor.kind();
         let pools = pools::all().into_iter().filter(|other| same_vendor(other));
         users.extend(pools.map(|other| other.context));
+        // The driver does not wait for the other contexts of the same GPU.
+        users.retain(|user| user.device != pool.context.device);
         users.extend(pool.vendor.current());
     }
     users.retain(|&user| user != pool.context && !pool.vendor.is_destroyed(user));

@@ -3,7 +3,8 @@
 use super::thread::THREAD;
 use super::{Allocator, pressure};
 use crate::device::{
-    Block, BlockSpec, Device, FreeOrder, PoolChoice, PoolId, RangeInfo, Request, SavedBlock,
+    Block, BlockSpec, Device, FreeOrder, Keep, PoolChoice, PoolId, RangeInfo, Request, SavedBlock,
+    Trim,
 };
 use crate::error::{Error, ErrorKind, Result};
 use crate::trace::Call;
@@ -124,12 +125,13 @@ impl Allocator {
         Ok(())
     }
 
-    /// Gives back idle memory until at most `keep_bytes` are reserved.
-    pub fn trim(&self, device: &Device, keep_bytes: u64) -> Result<()> {
+    /// Gives back idle memory of all the device's pools.
+    pub fn trim(&self, device: &Device, trim: Trim) -> Result<()> {
+        let (Keep::AtMost(keep_bytes) | Keep::AtLeast(keep_bytes)) = trim.keep;
         if device.is_initialized() {
             self.record(Call::Trim { device: device.id, keep_bytes }, 0);
         }
-        device.trim(None, keep_bytes)
+        device.trim(None, trim)
     }
 
     pub fn block_around(&self, address: Address) -> Result<RangeInfo> {

@@ -7,11 +7,12 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::settings::Settings;
-use crate::device::Device;
-use crate::driver::system::warn;
+use crate::device::{Device, Keep, Patience, Trim};
+use crate::driver::system::{BackgroundWork, warn};
 use crate::neighbours::{Asker, Seat, Visitor};
 use crate::policy::tuning::{
-    IDLE_FOR_A_DRAIN, LONGEST_NAP, LOOKS_PER_IDLE_TIME, RELEASED_AT_A_TIME,
+    ASKS_BEFORE_FAILING, IDLE_FOR_A_DRAIN, LONGEST_NAP, LOOKS_PER_IDLE_TIME, NEIGHBOUR_SILENCE,
+    RELEASED_AT_A_TIME,
 };
 use crate::stats::Gauge;
 
@@ -58,15 +59,22 @@ impl Caretaker {
 
     /// Asks the neighbours for memory and then runs `retry`, which says whether it was enough.
     /// A caller with another way out does not ask while that has lately been no use.
-    pub fn ask(&self, device: &Device, is_last_hope: bool, retry: impl FnOnce() -> bool) {
+    pub fn ask(&self, device: &Device, is_last_hope: bool, mut retry: impl FnMut() -> bool) {
         if !is_last_hope && self.asker.is_paused() {
             return;
         }
         let (start, own_seat) =
             (Instant::now(), self.state.lock().seat.as_deref().map(Seat::number));
-        if !(Asker::ask(device.properties.uuid, own_seat) && retry()) {
-            self.asker.pause_after(start);
+        for _ in 0..if is_last_hope { ASKS_BEFORE_FAILING } else { 1 } {
+            let has_neighbours = Asker::ask(device.properties.uuid, own_seat);
+            if has_neighbours && retry() {
+                return;
+            }
+            if !has_neighbours || start.elapsed() > NEIGHBOUR_SILENCE {
+                break;
+            }
         }
+        self.asker.pause_after(start);
     }
 
     fn run(&self, device: &Weak<Device>, settings: &Settings) {
@@ -89,12 +97,14 @@ impl Caretaker {
                 Vec::new()
             });
             let Some(device) = device.upgrade() else { continue };
+            let _work = BackgroundWork::begin();
             if !visitors.is_empty() && self.state.lock().seat.is_some() {
                 serve(&device, &visitors);
             }
             if idle_ms > 0 && activity.has_gone_idle(&device, idle_time) {
                 // What the driver refuses is offered again at the next trim.
-                let _ = device.trim(None, 0);
+                let _ =
+                    device.trim(None, Trim { patience: Patience::IN_BACKGROUND, ..Trim::to(0) });
             }
         }
     }
@@ -130,11 +140,12 @@ impl Activity {
 
 /// Gives back all idle device memory, a part at a time, so that `visitors` hear of the progress.
 fn serve(device: &Device, visitors: &[Visitor]) {
-    let give_back = |trim: &dyn Fn(u64) -> crate::error::Result<()>| {
-        // One byte is kept, so that idle host pages stay.
-        let keep = || device.reserved_bytes().saturating_sub(RELEASED_AT_A_TIME).max(1);
+    let give_back = |patience| {
+        let keep = || device.reserved_bytes().saturating_sub(RELEASED_AT_A_TIME);
+        let trim =
+            |goal| device.trim(None, Trim { keep: Keep::AtMost(goal), patience, ..Trim::FOR_ROOM });
         let mut goal = keep();
-        while trim(goal).is_ok() && device.reserved_bytes() <= goal && goal > 1 {
+        while trim(goal).is_ok() && device.reserved_bytes() <= goal && goal > 0 {
             if visitors.iter().filter(|visitor| visitor.keep_waiting()).count() == 0 {
                 break;
             }
@@ -142,12 +153,12 @@ fn serve(device: &Device, visitors: &[Visitor]) {
         }
     };
     let calls = calls_so_far(device);
-    give_back(&|keep| device.trim_gently(keep));
+    give_back(Patience::IN_BACKGROUND);
     if device.has_idle_pages() {
         // The rest needs a wait for the whole device, which would hold up a program that is busy.
         std::thread::sleep(IDLE_FOR_A_DRAIN);
         if calls_so_far(device) == calls {
-            give_back(&|keep| device.trim(None, keep));
+            give_back(Patience::OF_A_SHORTAGE);
         }
     }
 }

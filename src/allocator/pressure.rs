@@ -53,7 +53,7 @@ pub(super) fn wake(allocator: &Allocator, device: &Device, pool: PoolId) -> Resu
     if is_short(&outcome) {
         let retry = || {
             outcome = device.wake(pool);
-            true
+            !is_short(&outcome)
         };
         ask_neighbours(allocator, device, true, || true, retry);
     }
@@ -65,7 +65,7 @@ fn ask_neighbours(
     device: &Device,
     is_last_hope: bool,
     can_help: impl FnOnce() -> bool,
-    retry: impl FnOnce() -> bool,
+    retry: impl FnMut() -> bool,
 ) {
     let is_wanted = allocator.options().is_ok_and(|options| options.neighbours);
     let own = allocator.caretakers().find(|(known, _)| known.id == device.id);

@@ -7,7 +7,7 @@ use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 
 use super::Allocator;
-use crate::device::Device;
+use crate::device::{Device, Trim};
 use crate::error::{Error, Result};
 use crate::options::{self, Limit, Options, Origin, Scope, TABLE};
 use crate::units::Kind;
@@ -65,7 +65,7 @@ impl Allocator {
         let limited = self.devices().filter(|_| options::mentions(text, "limit"));
         limited
             .into_iter()
-            .try_for_each(|device| device.trim(None, self.settings.apply_limit(device)))
+            .try_for_each(|device| device.trim(None, Trim::to(self.settings.apply_limit(device))))
     }
 
     pub fn configure_arguments(&self, arguments: &[String]) -> Result<()> {
@@ -74,7 +74,7 @@ impl Allocator {
 
     /// Gives back idle memory above the limit. Live blocks above it stay.
     pub fn set_limit(&self, device: &Device, limit: Limit) -> Result<()> {
-        device.trim(None, device.set_limit(limit))
+        device.trim(None, Trim::to(device.set_limit(limit)))
     }
 
     fn change_options(&self, change: impl FnOnce(&Options) -> Result<Options>) -> Result<()> {

@@ -49,7 +49,7 @@ impl Allocator {
         order: FreeOrder,
     ) -> Result<()> {
         let call = match order {
-            FreeOrder::Allocating => Call::Free { address },
+            FreeOrder::Allocating | FreeOrder::Cached => Call::Free { address },
             FreeOrder::On(stream) => Call::FreeOn { address, stream },
             FreeOrder::Idle => Call::FreeIdle { address },
         };

@@ -30,26 +30,23 @@ pub fn from_shortcut(parts: &Parts, shortcut: Shortcut, request: &Request) -> Op
 #[cold]
 #[inline(never)]
 pub fn slowly(parts: &Parts, shortcuts: &Shortcuts, request: &Request) -> Result<Block> {
-    let mut route = route(parts, shortcuts, request)?;
+    let route = route(parts, shortcuts, request)?;
     if let Some(block) = from_own_heap(parts, &route, request) {
         return Ok(block);
     }
-    let tidied = tidy::some_heaps(parts);
-    let released = backlog::empty_released_pools(parts, &tidied)?;
-    let piled_up = backlog::piled_up(parts, route.pool());
-    if !(released.is_empty() && piled_up.is_empty()) {
-        route.end();
-        backlog::drain(parts, &piled_up, &released)?;
-        route = self::route(parts, shortcuts, request)?;
-    }
+    backlog::empty_released_pools(parts, &tidy::some_heaps(parts));
     let reach = Reach::of(parts, route.pool(), request);
     let supplied = supply(parts, &parts.turns.shared(), &route, request, Effort::Usual, reach)?;
+    let is_in_order = route.is_in_order();
     let pool = route.end();
     let block = match supplied {
         Supplied::Block(block) => block,
         Supplied::Short { .. } => last_resort::allocate(parts, shortcuts, request, &pool)?,
     };
-    backlog::free_outgrown_allocations(parts, &pool);
+    // That waits for the device, so only a pool whose strategy the program has chosen does it here.
+    if is_in_order && pool.options().strategy.is_some() {
+        backlog::free_outgrown_allocations(parts, &pool);
+    }
     Ok(block)
 }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::parts::Parts;
-use crate::order::{Attachment, Fence, Hold, PlannedFence, Stream, add_contexts};
+use crate::order::{Attachment, Barrier, Fence, Hold, PlannedFence, Stream, add_contexts};
 use crate::policy::tuning::{FENCES_IN_A_POLL, POLLS_OF_A_NEW_FENCE};
 use crate::pools::{HeapGuard, HeapId};
 use crate::units::StreamHandle;
@@ -17,8 +17,14 @@ pub enum Poll {
 
 /// Records a fence that the heap has planned. `stream`, the heap's own, is reachable, in the
 /// current context and not capturing.
-pub fn record(parts: &Parts, heap: HeapId, stream: &Stream, planned: PlannedFence) {
-    let Some(recorded) = planned.record(stream) else { return };
+pub fn record(
+    parts: &Parts,
+    heap: HeapId,
+    stream: &Stream,
+    planned: PlannedFence,
+    barrier: Barrier,
+) {
+    let Some(recorded) = planned.record(stream, barrier) else { return };
     let add = |mut heap: HeapGuard<'_>| heap.timeline_mut().add_fence(recorded);
     if parts.pools.heaps().reopen(heap).is_some_and(add) {
         poll_timeline(parts, heap.index);
@@ -83,31 +89,22 @@ pub fn poll_pending(parts: &Parts, index: usize, poll: Poll) -> bool {
     }
 }
 
-/// Fences the unfenced frees of a heap whose stream the caller did not name.
-///
-/// The stream must be attached, or be this thread's per-thread stream. Another thread could start a capture on it between our check and
-/// our record, so it must also announce its captures or be this thread's alone, unless the caller
-/// `accepts_race`. Either way the stream's next frees record fences.
-pub fn fence_from_outside(parts: &Parts, id: HeapId, accepts_race: bool) {
+/// Fences the unfenced frees of a heap whose stream the caller did not name, if that is known to be
+/// alive. Either way the stream's next frees record fences.
+pub fn fence_from_outside(parts: &Parts, id: HeapId) {
     let reopen = || parts.pools.heaps().reopen(id);
     let Some(mut heap) = reopen().filter(|heap| heap.timeline().has_unfenced()) else { return };
     heap.ask_for_fence();
-    let (stream, is_this_threads) = (heap.stream().clone(), heap.is_this_threads());
+    let stream = heap.stream().clone();
     drop(heap);
-    let fence = || stream.while_eager(|| fence_late(parts, id, &stream));
-    match *stream.attachment() {
-        Attachment::Attached { announces_captures: true } if is_this_threads => {
-            parts.registry.between_others_captures(fence);
-        }
-        Attachment::Attached { announces_captures: true } => {
-            parts.registry.between_captures(fence);
-        }
-        Attachment::Attached { .. } if is_this_threads || accepts_race => drop(fence()),
-        // It lives as long as the thread does, and no other thread can begin a capture on it.
-        Attachment::Plain if stream.handle == StreamHandle::PER_THREAD && stream.is_reachable() => {
-            fence();
-        }
-        Attachment::Attached { .. } | Attachment::Plain | Attachment::Detached(_) => {}
+    let attachment = stream.attachment();
+    let is_alive = match *attachment {
+        Attachment::Attached { .. } => true,
+        Attachment::Plain => stream.handle == StreamHandle::PER_THREAD && stream.is_reachable(),
+        Attachment::Detached(_) => false,
+    };
+    if is_alive {
+        stream.while_eager(|| fence_late(parts, id, &stream));
     }
 }
 
@@ -115,7 +112,7 @@ pub fn fence_from_outside(parts: &Parts, id: HeapId, accepts_race: bool) {
 pub fn fence_late(parts: &Parts, id: HeapId, stream: &Stream) {
     let planned = parts.pools.heaps().reopen(id).and_then(|mut heap| heap.plan_late_fence());
     if let Some(planned) = planned {
-        record(parts, id, stream, planned);
+        record(parts, id, stream, planned, Barrier::Avoid);
     }
 }
 

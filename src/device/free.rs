@@ -8,11 +8,11 @@ use std::sync::Arc;
 use super::describe::{RangeInfo, describe_block, find_block};
 use super::fencing::{self, Poll};
 use super::parts::Parts;
-use super::{cache_cap, trim};
+use super::{backlog, cache_cap, trim};
 use crate::driver::{CaptureStatus, Place};
 use crate::error::{Result, unless_exiting};
 use crate::heap::{FreeOrder, Notes, Order, StreamCheck};
-use crate::order::{Attachment, Capture, Hold, Stream};
+use crate::order::{Attachment, Barrier, Capture, Hold, Stream};
 use crate::pools::{HeapGuard, HeapId, Slot};
 use crate::range::NodeId;
 use crate::sync::SpinGuard;
@@ -37,8 +37,8 @@ fn free_in_order(parts: &Parts, index: usize, address: Address, order: FreeOrder
     let Some(check) = heap.order().check_for_free(heap.stream(), order, is_announced) else {
         return false;
     };
-    if needs_fence(parts, &heap, block) {
-        return free_with_fence(parts, heap, block, check);
+    if needs_fence(parts, &heap, block, order.barrier()) {
+        return free_with_fence(parts, heap, block, check, order.barrier());
     }
     if !matches!(check, StreamCheck::None) {
         let (handle, generation) = (heap.stream().handle, heap.generation());
@@ -57,10 +57,11 @@ fn free_in_order(parts: &Parts, index: usize, address: Address, order: FreeOrder
 }
 
 #[inline(always)]
-fn needs_fence(parts: &Parts, heap: &Slot, block: NodeId) -> bool {
-    heap.needs_fence(block, || {
-        heap.pool().family().has_several_serving() || parts.registry.attached_count() > 1
-    })
+fn needs_fence(parts: &Parts, heap: &Slot, block: NodeId, barrier: Barrier) -> bool {
+    (barrier == Barrier::Make && heap.stream().is_barrier)
+        || heap.needs_fence(block, || {
+            heap.pool().family().has_several_serving() || parts.registry.attached_count() > 1
+        })
 }
 
 /// The block stays live until its fence is recorded, so nobody is offered it too early.
@@ -70,6 +71,7 @@ fn free_with_fence(
     mut heap: SpinGuard<'_, Slot>,
     block: NodeId,
     check: StreamCheck,
+    barrier: Barrier,
 ) -> bool {
     let (index, generation, address) =
         (heap.index(), heap.generation(), heap.ranges()[block].start);
@@ -85,11 +87,12 @@ fn free_with_fence(
         && !(is_default
             && matches!(check, StreamCheck::None | StreamCheck::SameContext(_))
             && !parts.driver.is_eager(stream.handle));
-    let recorded = is_in_order.then(|| planned.record(&stream)).flatten();
+    let recorded = is_in_order.then(|| planned.record(&stream, barrier)).flatten();
 
     let mut heap = parts.pools.heaps().lock(index);
     heap.end_visit();
-    if !is_in_order || heap.generation() != generation || !heap.is_still_usual(block, address) {
+    if recorded.is_none() || heap.generation() != generation || !heap.is_still_usual(block, address)
+    {
         heap.ask_for_fence();
         return false;
     }
@@ -103,8 +106,13 @@ fn free_with_fence(
     true
 }
 
-/// A stream that has used a block, and the capture that it is in.
-type User = (Arc<Stream>, Option<Arc<Capture>>);
+/// A stream that has used a block.
+struct User {
+    stream: Arc<Stream>,
+    capture: Option<Arc<Capture>>,
+    /// How its work comes before the free.
+    order: FreeOrder,
+}
 
 /// Frees any block in any way. `announce` runs, under no lock, after the block has ended and
 /// before its address can be handed out again.
@@ -120,31 +128,49 @@ pub fn carefully(
     let (mut heap, node) = find_block(parts, index, address)?;
     let info = announce.map(|_| describe_block(parts, &heap, node));
     let is_small = heap.ranges()[node].len < GRANULE;
+    let needs_fence = needs_fence(parts, &heap, node, order.barrier());
     let Notes { holds: of_graphs, has_overflowed, .. } = heap.end_block(node);
     holds.extend(of_graphs);
-    let ended = Ended { heap: heap.id(), node, address, has_overflowed };
-    let (own_stream, pool) = (heap.stream().clone(), heap.pool().clone());
+    let ended = Ended { heap: heap.id(), node, address, has_overflowed, needs_fence };
+    let pool = heap.pool().clone();
     drop(heap);
     if let (Some(announce), Some(info)) = (announce, info) {
         announce(&info);
     }
-    for (stream, capture) in users {
-        if follow_graphs(parts, ended, &stream, capture.as_ref()) {
+    for user in users {
+        let User { stream, order, .. } = &user;
+        let hold_work = || match order.spares(stream) {
+            true => Some(stream.hold_untouched()),
+            false => {
+                parts.streams.hold_work(stream, order.barrier(), pool.options().no_stream_fence)
+            }
+        };
+        if follow_graphs(parts, ended, &user) {
+            // The heap needs no fence, but the program may count on the barrier.
+            (stream.is_barrier && order.barrier() == Barrier::Make).then(hold_work);
             continue;
         }
-        holds.extend(capture.map(Hold::Graph));
-        if !(Arc::ptr_eq(&stream, &own_stream) && follow_stream(parts, ended, &stream)) {
-            holds.extend(parts.streams.hold_work(&stream, pool.options().no_stream_fence));
+        holds.extend(user.capture.clone().map(Hold::Graph));
+        if !follow_stream(parts, ended, &user) {
+            holds.extend(hold_work());
         }
     }
+    let awaits_drain = holds.iter().any(|hold| hold.context_to_drain().is_some());
     // A wake may be swapping the pages under it.
     let contents = has_overflowed.then(|| pool.lock_contents());
     let Some(mut heap) = ended.reopen(parts) else { return Ok(()) };
     let is_poll_due = heap.release_ended(node, holds);
     let is_overfull = cache_cap::excess(&heap) > 0;
     let may_pin = parts.memory.place() == Place::Device && is_small && cache_cap::is_audited(&heap);
-    let was_last_of_released =
-        pool.is_released() && pool.options().free_on_release && heap.counts().live_bytes() == 0;
+    let (is_empty, heap_order) = (heap.counts().live_bytes() == 0, heap.order());
+    if is_empty
+        && heap_order == Order::Plain
+        && heap.timeline().has_unfenced()
+        && order != FreeOrder::Cached
+    {
+        pool.note_stranded_frees();
+    }
+    let was_last_of_released = is_empty && pool.is_released() && pool.options().free_on_release;
     drop((heap, contents));
     if is_poll_due {
         fencing::poll_pending(parts, index, Poll::Thorough);
@@ -152,6 +178,12 @@ pub fn carefully(
     // The free has succeeded. What the driver refuses is offered again later.
     if is_overfull {
         let _ = trim::cache(parts, index, address);
+    }
+    if awaits_drain && order != FreeOrder::Cached {
+        backlog::drain_if_piled_up(parts, &pool);
+    }
+    if heap_order == Order::Completed {
+        backlog::free_outgrown_allocations(parts, &pool);
     }
     if (was_last_of_released && pool.strategy().has_pages())
         || (may_pin && cache_cap::pins_too_much(&parts.pools.heaps().lock(index)))
@@ -172,13 +204,14 @@ fn users_of(
         FreeOrder::On(handle) => {
             unless_exiting(parts.resolve(handle))?.map(|resolved| resolved.stream)
         }
-        FreeOrder::Allocating | FreeOrder::Idle => None,
+        FreeOrder::Allocating | FreeOrder::Cached | FreeOrder::Idle => None,
     };
     let (heap, node) = find_block(parts, index, address)?;
     let own = heap.stream_of(node).clone();
-    let others = heap.notes().get(&node).map_or(Vec::new(), |notes| notes.uses.clone());
+    let mut others = heap.notes().get(&node).map_or(Vec::new(), |notes| notes.uses.clone());
     drop(heap);
-    let last = named.or_else(|| (order == FreeOrder::Allocating).then(|| own.clone()));
+    others.retain(|stream| !(order.follows_allocating_stream() && Arc::ptr_eq(stream, &own)));
+    let last = named.or_else(|| order.follows_allocating_stream().then(|| own.clone()));
     // With no stream named, any that is not attached may be gone. Its context stands in for it.
     let is_unnamed = order == FreeOrder::On(StreamHandle::NONE);
     let (gone, others): (Vec<_>, Vec<_>) =
@@ -190,10 +223,15 @@ fn users_of(
         .filter(|context| Some(context.handle.id) != covered)
         .map(Hold::until_drained)
         .collect();
-    let users = last.into_iter().chain(others).map(|stream| {
-        let capture = unless_exiting(parts.streams.capture_on(&stream))?.flatten();
-        Ok((stream, capture))
-    });
+    let others = others.into_iter().map(|stream| (FreeOrder::On(stream.handle), stream));
+    let users =
+        last.map(|stream| (order, stream)).into_iter().chain(others).map(|(order, stream)| {
+            let capture = match order.spares(&stream) {
+                true => None,
+                false => unless_exiting(parts.streams.capture_on(&stream))?.flatten(),
+            };
+            Ok(User { stream, capture, order })
+        });
     Ok((users.collect::<Result<_>>()?, drains))
 }
 
@@ -204,6 +242,8 @@ struct Ended {
     node: NodeId,
     address: Address,
     has_overflowed: bool,
+    /// If it is freed on the heap's own stream.
+    needs_fence: bool,
 }
 
 impl Ended {
@@ -217,8 +257,8 @@ impl Ended {
     }
 }
 
-/// Stamps the range if the heap still follows `stream`, which is its own; else false.
-fn follow_stream(parts: &Parts, ended: Ended, stream: &Stream) -> bool {
+/// Stamps the range if the heap still follows the user's stream; else false.
+fn follow_stream(parts: &Parts, ended: Ended, User { stream, order, .. }: &User) -> bool {
     let attachment = stream.attachment();
     if !stream.is_reachable()
         || matches!(*attachment, Attachment::Detached(_))
@@ -227,30 +267,30 @@ fn follow_stream(parts: &Parts, ended: Ended, stream: &Stream) -> bool {
         return false;
     }
     let Ok(_entry) = stream.context.enter() else { return false };
-    let is_eager = stream.capture_status() == CaptureStatus::None;
-    let Some(mut heap) = ended.reopen(parts).filter(|heap| heap.order().follows_a_stream()) else {
-        return false;
+    let is_spared = order.spares(stream);
+    let may_fence = !is_spared && stream.capture_status() == CaptureStatus::None;
+    let follows = |heap: &HeapGuard<'_>| {
+        heap.order().follows_a_stream() && Arc::ptr_eq(heap.stream(), stream)
     };
+    let Some(mut heap) = ended.reopen(parts).filter(follows) else { return false };
     heap.stamp_ended(ended.node);
-    let is_due = ended.has_overflowed || needs_fence(parts, &heap, ended.node);
-    let planned = (is_eager && is_due).then(|| heap.plan_prompt_fence());
+    if is_spared {
+        heap.note_spared_stream();
+    }
+    let is_due = ended.has_overflowed || ended.needs_fence;
+    let planned = (may_fence && is_due).then(|| heap.plan_prompt_fence());
     drop(heap);
     if let Some(planned) = planned {
-        fencing::record(parts, ended.heap, stream, planned);
+        fencing::record(parts, ended.heap, stream, planned, order.barrier());
     }
     true
 }
 
-/// Whether this is a heap of graphs that may reuse at once what `stream` has used.
+/// Whether this is a heap of graphs that may reuse at once what the user's stream has used.
 ///
 /// The heap keeps its memory until its graphs' launches are over. In a pool for graphs a block may
 /// also have been used before the capture, which takes a stamp.
-fn follow_graphs(
-    parts: &Parts,
-    ended: Ended,
-    stream: &Arc<Stream>,
-    capture: Option<&Arc<Capture>>,
-) -> bool {
+fn follow_graphs(parts: &Parts, ended: Ended, User { stream, capture, order }: &User) -> bool {
     let Some(mut heap) = ended.reopen(parts).filter(|heap| heap.order() == Order::Graph) else {
         return false;
     };
@@ -268,9 +308,12 @@ fn follow_graphs(
         }
         Some(capture) => heap.join_capture(capture.clone()),
         None if is_shared && Arc::ptr_eq(stream, own) && stream.announces_captures().is_some() => {}
+        None if order.spares(stream) => {}
         None => return false,
     }
-    heap.stamp_ended(ended.node);
+    if capture.is_none() || heap.has_older_blocks() {
+        heap.stamp_ended(ended.node);
+    }
     true
 }
 

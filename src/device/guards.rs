@@ -87,14 +87,15 @@ pub fn end_checks(
 ) -> Result<Option<Overrun>> {
     let named = match order {
         FreeOrder::On(handle) => Some(parts.resolve(handle)?.stream),
-        FreeOrder::Allocating | FreeOrder::Idle => None,
+        FreeOrder::Allocating | FreeOrder::Cached | FreeOrder::Idle => None,
     };
     let heap = parts.pools.heaps().open(index);
     let node = heap.ranges().find_block(address).filter(|_| heap.order() != Order::Graph);
     let Some(node) = node else { return Ok(None) };
     let (block, pool) = (describe_block(parts, &heap, node), heap.pool().clone());
     let own = heap.stream_of(node).clone();
-    let last = named.or((order == FreeOrder::Allocating).then(|| own.clone()));
+    let last =
+        named.or((order.follows_allocating_stream() && !order.spares(&own)).then(|| own.clone()));
     let notes = heap.notes().get(&node);
     let mut users = notes.map_or(Vec::new(), |notes| notes.uses.clone());
     let mut graph_uses_it = notes.is_some_and(|notes| !notes.holds.is_empty());

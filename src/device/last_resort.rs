@@ -25,7 +25,7 @@ enum Verdict {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Round {
     BeforeTrimming,
-    First,
+    First(Effort),
     Later { may_wait: bool },
 }
 
@@ -48,16 +48,17 @@ pub fn allocate(
     if may_fit {
         parts.memory.count(pool.budget(), Counter::AllocRetries, 1);
         trim::everything(parts, Patience::NONE)?;
-        if let Verdict::Served(block) = try_alone(parts, shortcuts, request, Round::First)? {
-            return Ok(block);
+        for effort in [Effort::Tight, Effort::Waiting] {
+            if let Verdict::Served(block) =
+                try_alone(parts, shortcuts, request, Round::First(effort))?
+            {
+                return Ok(block);
+            }
         }
         let (start, wait) = (Instant::now(), Duration::from_millis(pool.options().oom_wait_ms));
         while start.elapsed() < wait + CONTEST_WAIT {
             let left = || wait.saturating_sub(start.elapsed());
-            trim::everything(
-                parts,
-                Patience { wait: left(), accepts_race: true, may_drain: true },
-            )?;
+            trim::everything(parts, Patience::in_shortage(left()))?;
             match try_alone(
                 parts,
                 shortcuts,
@@ -82,7 +83,7 @@ fn try_alone(
 ) -> Result<Verdict> {
     let (effort, may_wait) = match round {
         Round::BeforeTrimming => (Effort::Last, true),
-        Round::First => (Effort::Tight, false),
+        Round::First(effort) => (effort, false),
         Round::Later { may_wait } => (Effort::Last, may_wait),
     };
     parts.memory.wait_for_returns();

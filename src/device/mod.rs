@@ -3,15 +3,16 @@
 //!
 //! # Lock order
 //!
-//! 1. The allocator's list of GPUs in use, or a pool's contents; then a [turn](parts::Turns); then
+//! 1. The allocator's list of GPUs in use; then pools' contents, by rising id; then a [turn](parts::Turns); then
 //!    the device's imports.
 //! 2. A stream's attachment, then the capture announcements. These may be held over a driver call.
 //! 3. The table of pools, then heaps by rising index. These never are.
 //! 4. The leaves: shared ledgers, budgets, the directory and the lists of heaps. The lock between
 //!    moves and the removal of old mappings is one too, though it is held over driver calls.
 //!
-//! No lock or turn is held over a wait for the device, a plain free or a callback. The one exception
-//! is HIP's unmap, which waits for the device and is among the reasons why pages are opt-in there.
+//! No lock or turn is held over a wait for the device, a plain free or a callback. The exceptions are
+//! a pool's contents, over the copies of its own sleep and wake, and HIP's unmap, which waits for the
+//! device and is among the reasons why pages are opt-in there.
 
 mod allocate;
 mod attach;
@@ -26,6 +27,7 @@ mod free;
 mod guards;
 mod last_resort;
 mod new_pool;
+mod outstanding;
 mod overflow;
 mod parts;
 mod returning;
@@ -49,6 +51,7 @@ use new_pool::{OptionSource, PoolMaker};
 pub use parts::{Block, Request};
 use parts::{Parts, Turns};
 pub use sharing::Export;
+pub use trim::{Keep, Patience, Trim};
 
 use crate::driver::{Driver, GpuUser, MemoryInfo, Properties};
 use crate::error::{Error, Result};
@@ -200,18 +203,10 @@ impl Device {
         free::mark_used(&self.parts, index, address, stream)
     }
 
-    /// Gives back idle memory until at most `keep` bytes are reserved, by `pool` or by the device.
-    pub fn trim(&self, pool: Option<PoolId>, keep: u64) -> Result<()> {
-        trim::trim(&self.parts, pool.map(|id| self.parts.pools.get(id)).transpose()?, keep)
-    }
-
-    /// Like a trim of the whole device, from a thread that must not hold up the program's work.
-    pub fn trim_gently(&self, keep: u64) -> Result<()> {
-        trim::gently(&self.parts, keep)
-    }
-
-    pub fn trim_finished(&self, pool: PoolId, keep: u64) -> Result<()> {
-        trim::finished(&self.parts, &*self.parts.pools.get(pool)?, keep)
+    /// Gives back idle memory of `pool`, or of the whole device.
+    pub fn trim(&self, pool: Option<PoolId>, trim: Trim) -> Result<()> {
+        let pool = pool.map(|id| self.parts.pools.get(id)).transpose()?;
+        trim::trim(&self.parts, pool.as_deref(), trim)
     }
 
     /// About what a trim of the pool would give the driver.

@@ -71,7 +71,7 @@ impl PoolMaker {
     fn choose(&self, parts: &Parts, options: &Options) -> Result<Name> {
         let kind = parts.id.kind;
         let prepare_pages = || match self.has_virtual_memory {
-            true => parts.memory.reserve_addresses().map(|()| Name::Pages),
+            true => parts.memory.prepare_pages().map(|()| Name::Pages),
             false => {
                 parts.driver.check_pages().and(Err(Error::unsupported("it has no virtual memory")))
             }
@@ -81,6 +81,7 @@ impl PoolMaker {
             _ if kind == Kind::Pinned => Ok(Name::Segments),
             None if options.sanitizer && kind == Kind::Cuda => Ok(Name::Segments),
             None if kind == Kind::Hip && !self.prefers_pages => Ok(Name::Segments),
+            None if self.has_fallen_back() => Ok(Name::Segments),
             None => prepare_pages().or_else(|error| {
                 if error.kind() == ErrorKind::InvalidState {
                     return Err(error);

@@ -59,7 +59,7 @@ pub fn allocate(parts: &Parts, request: &Request) -> Result<Block> {
     // Host pages that are idle, or will be, count towards the cap. And libraries may as well go
     // short of memory as this request.
     let wait = Duration::from_millis(pool.options().oom_wait_ms);
-    trim::everything(parts, Patience { wait, accepts_race: true, may_drain: true })?;
+    trim::everything(parts, Patience::in_shortage(wait))?;
     parts.memory.wait_for_returns();
     parts.memory.release_idle_host_pages(IdleHostPages::ForOverflow)?;
     match attempt(parts, request, headroom)? {

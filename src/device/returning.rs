@@ -4,6 +4,7 @@ use super::parts::{Parts, Turn};
 use crate::heap::Idle;
 use crate::memory::{Extent, Return};
 use crate::pools::{HeapGuard, HeapId};
+use crate::units::Span;
 
 /// The old mappings that the heap's stream had passed at the last poll.
 pub fn passed_mappings(_turn: &Turn<'_>, heap: &mut HeapGuard<'_>) -> Vec<Return> {
@@ -35,6 +36,16 @@ pub fn returned(parts: &Parts, heap: &HeapGuard<'_>, extent: Extent) -> Return {
     let (pool, context) = (heap.pool().budget().clone(), heap.stream().context.clone());
     let Extent { span, class, backing, .. } = extent;
     Return { span, memory: Some((backing, class)), is_mapped: true, pool, context }
+}
+
+/// Cuts `found` down to extents that come to `bytes` at most.
+pub fn limit_to(parts: &Parts, found: &mut Vec<(HeapId, Idle)>, mut bytes: u64) {
+    found.retain_mut(|(id, idle)| {
+        let len = idle.span.len.min(bytes);
+        let top = Span { start: idle.span.end() - len, len };
+        let part = parts.pools.heaps().reopen(*id).and_then(|heap| heap.extents().whole_part(top));
+        part.inspect(|&part| (idle.span, bytes) = (part, bytes - part.len)).is_some()
+    });
 }
 
 /// Takes extents of `found`, which are ready, until they come to `bytes`.

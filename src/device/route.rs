@@ -99,7 +99,6 @@ fn route_with<'a>(
             break (pool, visit, heap);
         }
     };
-    heap.note_user();
     if let Some(capture) = graph.take_if(|_| heap.order() == Order::Graph) {
         heap.join_capture(capture);
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::describe::{block_around, find_block};
-use super::parts::{Parts, Turn};
+use super::parts::Parts;
 use crate::driver::Driver;
 use crate::error::{Error, Result};
 use crate::heap::Heap;
@@ -18,8 +18,7 @@ pub fn open_to(parts: &Parts, peer: &Parts) -> Result<()> {
         return Err(Error::unsupported(format!("{} cannot access {}", peer.id, parts.id)));
     }
     let peer_context = peer.context()?;
-    let turn = parts.turns.alone();
-    parts.memory.open_pages_to(peer.id.index, &mapped_pages(parts, &turn))?;
+    open_mapped_pages(parts, peer.id.index)?;
     parts.memory.open_allocations_to(peer_context)
 }
 
@@ -29,8 +28,7 @@ pub fn open_pages_to(parts: &Parts, gpu: u32) -> Result<()> {
     if !parts.driver.can_access_peer(gpu, parts.id.index)? {
         return Ok(());
     }
-    let turn = parts.turns.alone();
-    parts.memory.open_pages_to(gpu, &mapped_pages(parts, &turn))
+    open_mapped_pages(parts, gpu)
 }
 
 /// The contexts on other GPUs whose work may use this device's pages.
@@ -45,7 +43,11 @@ pub fn peer_contexts(parts: &Parts) -> Result<Vec<Arc<Context>>> {
     Ok(contexts)
 }
 
-fn mapped_pages(parts: &Parts, _alone: &Turn<'_>) -> Vec<Span> {
+fn open_mapped_pages(parts: &Parts, gpu: u32) -> Result<()> {
+    // No page is mapped meanwhile, by a wake or for a request.
+    let pools = parts.pools.all();
+    let _contents: Vec<_> = pools.iter().map(|pool| pool.lock_contents()).collect();
+    let _turn = parts.turns.alone();
     let mut mapped = Vec::new();
     for heap in parts.pools.heaps().each() {
         mapped.extend(
@@ -58,7 +60,7 @@ fn mapped_pages(parts: &Parts, _alone: &Turn<'_>) -> Vec<Span> {
                 .map(|extent| extent.span),
         );
     }
-    mapped
+    parts.memory.open_pages_to(gpu, &mapped)
 }
 
 /// Keeps the memory under `span`, which lies in one live block of heap `index`, in place.

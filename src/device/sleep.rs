@@ -7,7 +7,7 @@
 use std::sync::Arc;
 
 use super::parts::Parts;
-use super::trim;
+use super::trim::{self, Trim};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Backing, Extent, OnHost, Parked, Purpose, Return};
 use crate::order::Context;
@@ -60,7 +60,7 @@ fn sleep_pool(parts: &Parts, pool: Arc<Pool>, keeps_contents: bool) -> Result<()
     }
     let was_asleep = stop_serving(parts, &pool)?;
     let drained = parts.drain(&parts.all_contexts());
-    let emptied = drained.and_then(|()| trim::device_memory(parts, Some(pool.clone()), 0));
+    let emptied = drained.and_then(|()| trim::trim(parts, Some(&pool), Trim::FOR_ROOM));
     let _contents = pool.lock_contents();
     let heaps = parts.pools.with_all_heaps(&pool, |is_asleep, heaps| {
         if emptied.is_err() {

@@ -7,6 +7,7 @@ use super::returning::{passed_leftovers, returned};
 use crate::error::Result;
 use crate::heap::Order;
 use crate::memory::Return;
+use crate::order::Hold;
 use crate::policy::tuning::HEAPS_TIDIED;
 use crate::units::Span;
 
@@ -47,6 +48,11 @@ fn one_heap(parts: &Parts, turn: &Turn<'_>, index: usize, poll: Poll) -> Vec<Ret
     };
     if has_lost_stream {
         heap.close(Order::Orphan);
+    }
+    // A capture kept these frees from being fenced, and the stream may be gone by now.
+    if has_lost_stream && order == Order::Graph && heap.stream().announces_captures().is_none() {
+        let drain = Hold::until_drained(&heap.stream().context);
+        heap.timeline_mut().close(drain);
     }
     if heap.order() == Order::Orphan {
         heap.shed_overflow(Span::EVERYTHING);

@@ -1,56 +1,84 @@
 //! Giving idle memory back to the driver: trims, full caches, and making room.
 
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use crossbeam_utils::Backoff;
-
-use super::fencing::{self, Poll};
+use super::fencing::Poll;
+use super::outstanding::{Drains, Outstanding, has_nothing_to_give};
 use super::parts::Parts;
-use super::returning::{passed_leftovers, returned, take_for_driver};
-use super::{cache_cap, draining, tidy};
+use super::returning::{limit_to, passed_leftovers, returned, take_for_driver};
+use super::{backlog, cache_cap, tidy};
 use crate::error::Result;
-use crate::heap::{Idle, Looker, Order};
+use crate::heap::{Idle, Looker};
 use crate::memory::{Budget, IdleHostPages};
-use crate::order::Hold;
 use crate::policy::Readiness;
 use crate::policy::tuning::{
-    GRAPH_NOTICE, NEW_FENCE_WAIT, PLAIN_FREE_WAIT, POLL_PAUSE, RELEASE_WAIT, TRIM_WAIT,
+    GRAPH_NOTICE, NEW_FENCE_WAIT, PLAIN_FREE_WAIT, RELEASE_WAIT, TRIM_WAIT,
 };
 use crate::pools::{HeapId, Pool, Slot};
-use crate::range::Stamp;
-use crate::stats::Counter;
-use crate::units::{Address, StreamHandle};
+use crate::units::Address;
 
 /// How long to wait for frees that the device has not passed yet.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Patience {
     /// With zero, nothing is fenced or drained either.
-    pub wait: Duration,
-    /// Fence attached streams even where that could race with the start of a capture.
-    pub accepts_race: bool,
-    /// A drain has no bound.
-    pub may_drain: bool,
+    wait: Duration,
+    drains: Drains,
 }
 
 impl Patience {
-    pub const NONE: Patience = Patience::of(Duration::ZERO);
-    const OF_A_RELEASE: Patience = Patience { may_drain: false, ..Patience::of(RELEASE_WAIT) };
+    pub const NONE: Patience = Patience::harmless(Duration::ZERO);
+    /// Enough for an idle stream to pass a new fence.
+    pub const FOR_FINISHED_WORK: Patience = Patience::harmless(NEW_FENCE_WAIT);
+    /// For a thread that works behind the program's back.
+    pub const IN_BACKGROUND: Patience = Patience::harmless(RELEASE_WAIT);
+    pub const USUAL: Patience = Patience { wait: TRIM_WAIT, drains: Drains::Awaited };
+    pub const OF_A_SHORTAGE: Patience = Patience::in_shortage(TRIM_WAIT);
+    pub const ENDLESS: Patience = Patience { wait: TRIM_WAIT, drains: Drains::UntilDone };
 
-    const fn of(wait: Duration) -> Patience {
-        Patience { wait, accepts_race: false, may_drain: true }
+    /// It holds up none of the program's work.
+    const fn harmless(wait: Duration) -> Patience {
+        Patience { wait, drains: Drains::None }
     }
+
+    pub const fn in_shortage(wait: Duration) -> Patience {
+        Patience { wait, drains: Drains::ForUnfenced }
+    }
+}
+
+/// What a trim leaves reserved. Memory goes in whole extents, so it cannot be exact.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Keep {
+    AtMost(u64),
+    AtLeast(u64),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Trim {
+    pub keep: Keep,
+    pub patience: Patience,
+    /// Otherwise a trim to nothing releases the idle ones.
+    pub keeps_host_pages: bool,
+}
+
+impl Trim {
+    pub fn to(keep_bytes: u64) -> Trim {
+        Trim { keep: Keep::AtMost(keep_bytes), patience: Patience::USUAL, keeps_host_pages: false }
+    }
+
+    /// All of the device's own idle memory, for something that needs the room.
+    pub const FOR_ROOM: Trim =
+        Trim { keep: Keep::AtMost(0), patience: Patience::OF_A_SHORTAGE, keeps_host_pages: true };
 }
 
 /// What to give back.
 #[derive(Clone, Copy)]
 enum Goal<'a> {
     Device {
-        keep: u64,
+        keep: Keep,
     },
     Pool {
         pool: &'a Pool,
-        keep: u64,
+        keep: Keep,
     },
     /// All that is idle in one heap.
     Heap(usize),
@@ -61,57 +89,53 @@ enum Goal<'a> {
     },
 }
 
-/// Gives back idle memory until at most `keep` bytes are reserved, by `pool` or by the device. With
-/// zero, idle host pages go too.
-pub fn trim(parts: &Parts, pool: Option<Arc<Pool>>, keep: u64) -> Result<()> {
-    device_memory(parts, pool.clone(), keep)?;
-    let which =
-        pool.as_deref().map_or(IdleHostPages::All, |pool| IdleHostPages::OfPool(pool.budget()));
-    if keep == 0 { parts.memory.release_idle_host_pages(which) } else { Ok(()) }
-}
-
-/// Like [`trim`], but idle host pages stay.
-pub fn device_memory(parts: &Parts, pool: Option<Arc<Pool>>, keep: u64) -> Result<()> {
-    let goal = pool.as_deref().map_or(Goal::Device { keep }, |pool| Goal::Pool { pool, keep });
-    if goal.excess(parts) == 0 {
+/// Gives back idle memory of `pool`, or of the whole device.
+pub fn trim(parts: &Parts, pool: Option<&Pool>, trim: Trim) -> Result<()> {
+    let Trim { keep, patience, keeps_host_pages } = trim;
+    let goal = pool.map_or(Goal::Device { keep }, |pool| Goal::Pool { pool, keep });
+    let may_block = patience.drains != Drains::None;
+    if goal.excess(parts) > 0 {
+        let awaits_graph = |heap: &Slot| {
+            !heap.captures().is_empty() || heap.pending().bytes(Readiness::Parked) > 0
+        };
+        let mut heaps = goal.heaps(parts).into_iter();
+        if may_block && heaps.any(|index| awaits_graph(&parts.pools.heaps().lock(index))) {
+            parts.driver.pause(GRAPH_NOTICE);
+        }
+        // Trims of finished work come all the time, and say nothing about the job.
+        if patience != Patience::FOR_FINISHED_WORK {
+            let pools = parts.pools.all().into_iter();
+            let trimmed = pools.filter(|each| pool.is_none_or(|pool| pool.id() == each.id()));
+            trimmed.for_each(|pool| pool.growth().note_trim());
+        }
+        reclaim(parts, goal, patience)?;
+    }
+    if may_block && goal.excess(parts) > 0 {
+        // Another thread may have got to some of the memory first.
+        drop(parts.turns.alone());
+        parts.memory.wait_for_returns();
+    }
+    if keeps_host_pages || !matches!(keep, Keep::AtMost(0) | Keep::AtLeast(0)) {
         return Ok(());
     }
-    let awaits_graph =
-        |heap: &Slot| !heap.captures().is_empty() || heap.pending().bytes(Readiness::Parked) > 0;
-    if goal.heaps(parts).into_iter().any(|index| awaits_graph(&parts.pools.heaps().lock(index))) {
-        parts.driver.pause(GRAPH_NOTICE);
-    }
-    for pool in pool.clone().map_or_else(|| parts.pools.all(), |pool| vec![pool]) {
-        pool.growth().note_trim();
-    }
-    reclaim(parts, goal, Patience::of(TRIM_WAIT))
+    let which = pool.map_or(IdleHostPages::All, |pool| IdleHostPages::OfPool(pool.budget()));
+    parts.memory.release_idle_host_pages(which)
 }
 
 pub fn everything(parts: &Parts, patience: Patience) -> Result<()> {
-    reclaim(parts, Goal::Device { keep: 0 }, patience)
+    reclaim(parts, Goal::Device { keep: Keep::AtMost(0) }, patience)
+}
+
+fn whole_pool(parts: &Parts, pool: &Pool, patience: Patience) -> Result<()> {
+    reclaim(parts, Goal::Pool { pool, keep: Keep::AtMost(0) }, patience)
 }
 
 /// Gives back the idle memory of all pools but `own`.
 pub fn other_pools(parts: &Parts, own: &Pool) -> Result<()> {
     let others = parts.pools.all().into_iter().filter(|pool| pool.id() != own.id());
     let mut holding = others.filter(|pool| pool.budget().reserved() > 0);
-    let patience = Patience::of(TRIM_WAIT.min(Duration::from_millis(own.options().oom_wait_ms)));
-    holding.try_for_each(|pool| reclaim(parts, Goal::Pool { pool: &pool, keep: 0 }, patience))
-}
-
-/// Like [`device_memory`] for the whole device, but it never waits for the device to drain, which
-/// would hold up the program's own launches.
-pub fn gently(parts: &Parts, keep: u64) -> Result<()> {
-    reclaim(parts, Goal::Device { keep }, Patience::OF_A_RELEASE)
-}
-
-/// Gives back what the device has finished with, until `pool` has at most `keep` bytes.
-pub fn finished(parts: &Parts, pool: &Pool, keep: u64) -> Result<()> {
-    let goal = Goal::Pool { pool, keep };
-    if goal.excess(parts) == 0 {
-        return Ok(());
-    }
-    reclaim(parts, goal, Patience { may_drain: false, ..Patience::of(NEW_FENCE_WAIT) })
+    let wait = TRIM_WAIT.min(Duration::from_millis(own.options().oom_wait_ms));
+    holding.try_for_each(|pool| whole_pool(parts, &pool, Patience::in_shortage(wait)))
 }
 
 /// Gives back what idle streams have finished with. The rest goes as later calls find it finished.
@@ -121,17 +145,17 @@ pub fn released_pool(parts: &Parts, pool: &Pool) -> Result<()> {
     if !pool.options().free_on_release {
         return Ok(());
     }
-    reclaim(parts, Goal::Pool { pool, keep: 0 }, Patience::OF_A_RELEASE)
+    whole_pool(parts, pool, Patience::IN_BACKGROUND).map(|()| backlog::after_release(parts, pool))
 }
 
 /// The same for one heap: of a released pool, once it has lost its last block, or one that pins too much.
 pub fn whole_heap(parts: &Parts, heap: usize) -> Result<()> {
-    reclaim(parts, Goal::Heap(heap), Patience::OF_A_RELEASE)
+    reclaim(parts, Goal::Heap(heap), Patience::IN_BACKGROUND)
 }
 
 /// Follows a free of the block at `newest` that has left the heap with a [`cache_cap::excess`].
 pub fn cache(parts: &Parts, heap: usize, newest: Address) -> Result<()> {
-    reclaim(parts, Goal::Cache { heap, newest }, Patience::of(PLAIN_FREE_WAIT))
+    reclaim(parts, Goal::Cache { heap, newest }, Patience::in_shortage(PLAIN_FREE_WAIT))
 }
 
 /// Waits for the device, then gives back all memory and addresses, under live blocks too.
@@ -158,16 +182,17 @@ fn reclaim(parts: &Parts, goal: Goal<'_>, patience: Patience) -> Result<()> {
     if patience.wait.is_zero() || goal.excess(parts) == 0 {
         return Ok(());
     }
-    let outstanding = Outstanding::fence(parts, goal, patience)?;
-    outstanding.wait(parts, patience.wait);
+    Outstanding::fence(parts, goal.heaps(parts), patience.drains)?.wait(parts, patience.wait)?;
     release_ready(parts, goal)
 }
 
 impl Goal<'_> {
     fn excess(self, parts: &Parts) -> u64 {
         let above = |budget: &Budget, keep| match keep {
-            0 => budget.in_book(|book| book.reserved() + book.host_bytes()),
-            _ => budget.reserved().saturating_sub(keep),
+            Keep::AtMost(0) | Keep::AtLeast(0) => {
+                budget.in_book(|book| book.reserved() + book.host_bytes())
+            }
+            Keep::AtMost(bytes) | Keep::AtLeast(bytes) => budget.reserved().saturating_sub(bytes),
         };
         match self {
             Goal::Device { keep } => above(parts.memory.budget(), keep),
@@ -210,6 +235,11 @@ fn release_ready(parts: &Parts, goal: Goal<'_>) -> Result<()> {
                 (idle.span.len <= largest_cached, idle.span.contains(newest))
             });
         }
+        if let Goal::Device { keep: Keep::AtLeast(_) } | Goal::Pool { keep: Keep::AtLeast(_), .. } =
+            goal
+        {
+            limit_to(parts, &mut found, goal.excess(parts));
+        }
         let returns = take_for_driver(parts, &turn, &found, goal.excess(parts));
         let may_find_more = !returns.is_empty() && found.iter().any(|(_, idle)| idle.is_partial);
         let batch = parts.memory.begin_returns(returns);
@@ -226,104 +256,8 @@ fn release_ready(parts: &Parts, goal: Goal<'_>) -> Result<()> {
     Ok(())
 }
 
-/// The frees that a trim waits for: those that came before it.
-#[derive(Default)]
-struct Outstanding {
-    stamps: Vec<(HeapId, Stamp)>,
-    holds: Vec<Hold>,
-    /// Plain streams' heaps, to drain for once their fences have passed. A drain holds up every
-    /// launch in the context, so it is not begun behind work that is known to be unfinished.
-    to_drain: Vec<HeapId>,
-}
-
-impl Outstanding {
-    /// Sees to it that every free so far will be found complete, given time.
-    fn fence(parts: &Parts, goal: Goal<'_>, patience: Patience) -> Result<Outstanding> {
-        let (mut outstanding, mut heaps) = (Outstanding::default(), Vec::new());
-        for index in goal.heaps(parts) {
-            let heap = parts.pools.heaps().open(index);
-            if !patience.accepts_race && has_nothing_to_give(&heap) {
-                continue;
-            }
-            let (id, latest) = (heap.id(), heap.timeline().latest());
-            heaps.push(id);
-            outstanding.holds.extend(heap.pending().passing_holds().cloned());
-            if heap.order() != Order::Graph && !heap.timeline().is_settled() {
-                // No capture can be on the legacy stream, and a drain may block for long.
-                let is_legacy = heap.stream().handle == StreamHandle::LEGACY;
-                drop(heap);
-                fencing::fence_from_outside(parts, id, patience.accepts_race || is_legacy);
-                outstanding.stamps.push((id, latest));
-            }
-        }
-        if patience.may_drain {
-            // A free that has come since is not ours to drain for.
-            let is_later = |id: &HeapId| {
-                let heap = parts.pools.heaps().lock(id.index);
-                let own = outstanding.stamps.binary_search_by_key(&id.index, |(id, _)| id.index);
-                let is_fenced = own.map_or(true, |at| {
-                    heap.timeline().readiness(outstanding.stamps[at].1) <= Readiness::Late
-                });
-                is_fenced && heap.pending().bytes(Readiness::NeedsDrain) == 0
-            };
-            heaps.retain(|id| !is_later(id));
-            let is_plain = |id: &mut HeapId| {
-                let heap = parts.pools.heaps().lock(id.index);
-                heap.stream().announces_captures().is_none()
-                    && heap.pending().bytes(Readiness::NeedsDrain) == 0
-            };
-            outstanding.to_drain = heaps.extract_if(.., is_plain).collect();
-            draining::begin(parts, &heaps)?;
-        }
-        Ok(outstanding)
-    }
-
-    fn drain_behind_passed_fences(&mut self, parts: &Parts) {
-        let has_no_fence =
-            |id: &mut HeapId| parts.pools.heaps().lock(id.index).timeline().last_fence().is_none();
-        let mut due: Vec<HeapId> = self.to_drain.extract_if(.., has_no_fence).collect();
-        due.retain(|id| self.stamps.binary_search_by_key(&id.index, |(id, _)| id.index).is_ok());
-        // If it fails, what it would have released stays pending.
-        let _ = draining::begin(parts, &due);
-    }
-
-    /// Polls rather than blocks in the driver, so that it can give up after `wait`.
-    fn wait(mut self, parts: &Parts, wait: Duration) {
-        let (start, backoff, mut has_waited) = (Instant::now(), Backoff::new(), false);
-        loop {
-            self.holds.retain(|hold| !hold.query());
-            self.stamps.retain(|&(id, stamp)| {
-                fencing::poll_timeline(parts, id.index);
-                parts
-                    .pools
-                    .heaps()
-                    .reopen(id)
-                    .is_some_and(|heap| !heap.timeline().has_passed(stamp))
-            });
-            self.drain_behind_passed_fences(parts);
-            // However slow the first look was, giving up counts as a wait: callers tell it by that.
-            let gives_up = has_waited && start.elapsed() > wait;
-            if (self.holds.is_empty() && self.stamps.is_empty()) || gives_up {
-                return parts
-                    .memory
-                    .budget()
-                    .in_book(|book| book.count(Counter::HostWaits, has_waited.into()));
-            }
-            has_waited = true;
-            if backoff.is_completed() { parts.driver.pause(POLL_PAUSE) } else { backoff.snooze() }
-        }
-    }
-}
-
 pub fn has_anything_to_give(parts: &Parts) -> bool {
     let is_worth_a_look = |heap: &Slot| !has_nothing_to_give(heap) || !heap.captures().is_empty();
     parts.pools.heaps().each().any(|heap| is_worth_a_look(&heap))
         || parts.memory.host_pages().has_idle()
-}
-
-/// Whether waiting for the heap's stream could bring the driver nothing.
-fn has_nothing_to_give(heap: &Slot) -> bool {
-    heap.pending().is_empty()
-        && heap.leftovers().is_empty()
-        && Idle::find_all(heap, Looker::Driver).next().is_none()
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::parts::Parts;
 use super::sleep::Swapper;
-use super::trim;
+use super::trim::{self, Trim};
 use crate::driver::Transfer;
 use crate::error::{Error, Result};
 use crate::heap::Order;
@@ -38,7 +38,7 @@ pub fn wake_pools(parts: &Parts, pools: &[Arc<Pool>]) -> Result<()> {
     for pool in pools {
         swap_making_room(parts, pool, Pass::UsedAsleep)?;
         if has_extent(parts, pool, Extent::is_asleep) {
-            trim::device_memory(parts, Some(pool.clone()), 0)?;
+            trim::trim(parts, Some(pool), Trim::FOR_ROOM)?;
         }
         swap_making_room(parts, pool, Pass::AllAsleep)?;
     }
@@ -54,8 +54,7 @@ fn has_extent(parts: &Parts, pool: &Pool, is_wanted: impl Fn(&Extent) -> bool) -
 fn swap_making_room(parts: &Parts, pool: &Pool, pass: Pass) -> Result<()> {
     match swap_all(parts, pool, pass) {
         Err(error) if error.is_out_of_memory() => {
-            trim::device_memory(parts, None, 0)?;
-            parts.memory.wait_for_returns();
+            trim::trim(parts, None, Trim::FOR_ROOM)?;
             swap_all(parts, pool, pass)
         }
         outcome => outcome,
@@ -111,9 +110,10 @@ fn overflowed_in(heap: &HeapGuard<'_>) -> Vec<Span> {
     pages.into_iter().map(|(start, len)| Span { start, len }).collect()
 }
 
-/// Swaps the extent at `span`, unless a trim has taken it already.
+/// Swaps the extent at `span`, unless a trim has taken it already. It waits for a copy, so it has no
+/// turn: the anchor keeps the extent in its heap, and the lock on the contents keeps peers out.
 fn swap(swapper: &Swapper<'_>, id: HeapId, span: Span, pass: Pass) -> Result<()> {
-    let (heaps, _turn) = (swapper.parts.pools.heaps(), swapper.parts.turns.shared());
+    let heaps = swapper.parts.pools.heaps();
     let Some(heap) = heaps.reopen(id) else { return Ok(()) };
     let found = heap.extents().within(span).find(|extent| !extent.backing.is_on_device());
     let Some(mut old) = found.filter(|extent| extent.span == span).cloned() else { return Ok(()) };

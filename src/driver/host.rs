@@ -125,6 +125,10 @@ impl Driver for Host {
         true
     }
 
+    fn has_legacy_barrier(&self) -> bool {
+        false
+    }
+
     fn capture_status(&self, _stream: StreamHandle) -> Result<CaptureStatus> {
         Ok(CaptureStatus::None)
     }

@@ -136,6 +136,11 @@ pub trait Driver: Send + Sync {
         true
     }
 
+    /// Whether work on the legacy stream orders the streams that have default flags.
+    fn has_legacy_barrier(&self) -> bool {
+        true
+    }
+
     // These need no `enter` when the stream is not a default stream, or its context is current.
 
     fn capture_status(&self, stream: StreamHandle) -> Result<CaptureStatus>;
@@ -152,7 +157,8 @@ pub trait Driver: Send + Sync {
     /// The context of a stream that is not a default stream. A driver may not say while the
     /// stream's capture is invalidated.
     fn stream_context(&self, stream: StreamHandle) -> Result<Option<ContextHandle>>;
-    /// `event` and `stream` share a context, and `stream` is not capturing.
+    /// `event` and `stream` share a context. If `stream` is capturing, the capture stays intact, but
+    /// the event must be recorded again before it is read.
     fn record(&self, event: EventHandle, stream: StreamHandle) -> Result<()>;
 
     /// The thread's context if it is on `device`, else the primary one, created if need be.
@@ -168,9 +174,14 @@ pub trait Driver: Send + Sync {
     /// A driver that cannot tell never sets it.
     fn watch_graph(&self, stream: StreamHandle, gone: Arc<AtomicBool>) -> Result<()>;
 
-    /// A non-blocking stream, for replays. The allocator itself makes none.
+    /// A non-blocking stream, for replays and copies.
     fn open_stream(&self) -> Result<StreamHandle> {
         Err(Error::unsupported("this driver makes no streams"))
+    }
+    /// A stream whose events follow the legacy stream's work. Recording on the legacy stream itself
+    /// would also put each stream that has default flags behind all the others.
+    fn open_legacy_follower(&self) -> Result<StreamHandle> {
+        Ok(StreamHandle::LEGACY)
     }
     fn close_stream(&self, _stream: StreamHandle) -> Result<()> {
         Ok(())
@@ -208,6 +219,10 @@ pub trait Driver: Send + Sync {
     fn unreserve(&self, span: Span) -> Result<()>;
     /// Creates a page, exportable where the device allows.
     fn create_page(&self, device: u32, bytes: u64) -> Result<PageHandle>;
+    /// Drops an optional feature from the device's future pages. False if they have none left.
+    fn make_pages_plainer(&self, _device: u32) -> bool {
+        false
+    }
     /// The memory returns once the page's last mapping is gone too.
     fn release_page(&self, page: PageHandle, bytes: u64) -> Result<()>;
     /// Maps a whole page, with no access yet.

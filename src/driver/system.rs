@@ -1,16 +1,101 @@
-//! What diagnostics need from the operating system.
+//! What the allocator needs from the operating system.
 #![allow(unsafe_code)]
 
+use std::ffi::{CStr, c_char};
 use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::fd::AsRawFd;
-use std::sync::atomic::AtomicU64;
-use std::time::{Duration, SystemTime};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::Once;
+use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicU32, AtomicU64, Ordering::SeqCst};
+use std::time::{Duration, Instant, SystemTime};
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 /// Writes a message to standard error, in one piece. If that is closed, the program goes on.
 pub fn warn(message: impl Display) {
     let _ = io::stderr().write_all(format!("vralloc: {message}\n").as_bytes());
+}
+
+/// Adds `entry`, a `NAME=value`, to the environment unless that name is set. `setenv` would free the
+/// list under other threads that are reading it, so the list is replaced and the old one stays.
+pub fn set_default_variable(entry: &'static CStr) {
+    unsafe extern "C" {
+        static environ: AtomicPtr<*const c_char>;
+    }
+    let name = entry.to_str().ok().and_then(|entry| entry.split_once('='));
+    if name.is_none_or(|(name, _)| std::env::var_os(name).is_some()) {
+        return;
+    }
+    // SAFETY: the list is null or ends in a null, and so does its replacement, which is never freed.
+    unsafe {
+        let old = environ.load(SeqCst);
+        let entries = (0..).map_while(|at| (!old.is_null()).then(|| *old.add(at)));
+        let entries = entries.take_while(|entry| !entry.is_null());
+        let new: Vec<_> = entries.chain([entry.as_ptr(), std::ptr::null()]).collect();
+        environ.store(new.leak().as_mut_ptr(), SeqCst);
+    }
+}
+
+static BACKGROUND_WORKERS: AtomicU32 = AtomicU32::new(0);
+
+/// One of our own threads may be inside the driver, which must not be taken apart under it.
+pub struct BackgroundWork(());
+
+impl BackgroundWork {
+    pub fn begin() -> BackgroundWork {
+        BACKGROUND_WORKERS.fetch_add(1, SeqCst);
+        BackgroundWork(())
+    }
+
+    /// For the exit handler. It gives up in the end, since a drain may be stuck behind a kernel.
+    pub(super) fn wait_for_all() {
+        let start = Instant::now();
+        while BACKGROUND_WORKERS.load(SeqCst) > 0 && start.elapsed() < Duration::from_secs(1) {
+            std::thread::sleep(Duration::from_micros(200));
+        }
+    }
+}
+
+impl Drop for BackgroundWork {
+    fn drop(&mut self) {
+        BACKGROUND_WORKERS.fetch_sub(1, SeqCst);
+    }
+}
+
+const UNUSED: i32 = -1;
+static PRIVATE_SOCKETS: [AtomicI32; 256] = [const { AtomicI32::new(UNUSED) }; _];
+
+/// A socket of one of our own threads. A forked child has no such thread, so it closes its copy,
+/// which would otherwise keep callers waiting for an answer.
+pub struct PrivateSocket(OwnedFd, Option<&'static AtomicI32>);
+
+impl From<OwnedFd> for PrivateSocket {
+    fn from(socket: OwnedFd) -> PrivateSocket {
+        extern "C" fn in_child() {
+            let sockets = PRIVATE_SOCKETS.iter().map(|slot| slot.swap(UNUSED, SeqCst));
+            // SAFETY: the child never uses or drops their owners.
+            sockets.filter(|&fd| fd != UNUSED).for_each(|fd| _ = unsafe { libc::close(fd) });
+        }
+        static REGISTER: Once = Once::new();
+        // SAFETY: the handler only uses atomics and `close`, and the library is never unloaded.
+        REGISTER.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
+        let fd = socket.as_raw_fd();
+        let claim = |slot: &&AtomicI32| slot.compare_exchange(UNUSED, fd, SeqCst, SeqCst).is_ok();
+        PrivateSocket(socket, PRIVATE_SOCKETS.iter().find(claim))
+    }
+}
+
+impl AsFd for PrivateSocket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl Drop for PrivateSocket {
+    fn drop(&mut self) {
+        self.1.inspect(|slot| slot.store(UNUSED, SeqCst));
+    }
 }
 
 pub fn host_name() -> String {
@@ -56,6 +141,15 @@ pub fn largest_file() -> u64 {
     // SAFETY: the output is a reference.
     unsafe { libc::getrlimit(libc::RLIMIT_FSIZE, &mut limit) };
     limit.rlim_cur
+}
+
+/// Once, as far as the process is allowed.
+pub fn raise_descriptor_limit() {
+    static RAISE: Once = Once::new();
+    RAISE.call_once(|| {
+        let limit = getrlimit(Resource::Nofile);
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+    });
 }
 
 /// Lets the programs that this process starts inherit `file`, and with it the file's lock.

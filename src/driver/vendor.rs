@@ -6,6 +6,7 @@ use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Once};
 
+use super::system::BackgroundWork;
 use super::{Driver, Place};
 use crate::error::{Error, ErrorKind, Result};
 use crate::units::{MIN_ALIGNMENT, Span};
@@ -27,13 +28,16 @@ pub fn stopped() -> u32 {
 /// then runs before the library takes itself apart.
 pub fn stop_at_exit_and_fork() {
     extern "C" fn exiting() {
-        STOPPED.store(EXITING, Ordering::Relaxed);
+        // A forked child has none of our threads.
+        if STOPPED.compare_exchange(0, EXITING, Ordering::SeqCst, Ordering::SeqCst).is_ok() {
+            BackgroundWork::wait_for_all();
+        }
     }
     extern "C" fn forked() {
         STOPPED.store(FORKED, Ordering::Relaxed);
     }
     static REGISTER: Once = Once::new();
-    // SAFETY: the handlers only store to an atomic, and the library is never unloaded.
+    // SAFETY: the handlers take no lock, and the library is never unloaded.
     REGISTER.call_once(|| unsafe {
         libc::atexit(exiting);
         libc::pthread_atfork(None, None, Some(forked));

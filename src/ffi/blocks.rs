@@ -6,12 +6,13 @@ use super::arguments::{Output, address, check_flags, handle, pointer, read_sized
 use super::pools::pool_id;
 use super::status::{call, let_go};
 use super::types::{
-    VRALLOC_REQUEST_NO_OVERFLOW, VRALLOC_REQUEST_UNROUTED, vralloc_block, vralloc_device,
-    vralloc_request, vralloc_status,
+    VRALLOC_REQUEST_NO_OVERFLOW, VRALLOC_REQUEST_UNROUTED, VRALLOC_TRIM_AT_LEAST,
+    VRALLOC_TRIM_KEEP_HOST_PAGES, VRALLOC_TRIM_NO_WAIT, VRALLOC_TRIM_WAIT, vralloc_block,
+    vralloc_device, vralloc_pool, vralloc_request, vralloc_status,
 };
 use crate::allocator::{Allocator, Placement};
-use crate::device::{FreeOrder, PoolChoice};
-use crate::error::{Result, unless_exiting};
+use crate::device::{FreeOrder, Keep, Patience, PoolChoice, Trim};
+use crate::error::{Error, Result, unless_exiting};
 
 #[inline(always)]
 fn allocate(
@@ -86,11 +87,24 @@ impl vralloc_request {
 
 /// Frees a block once the work queued so far on its allocating stream is done. That stream must
 /// still exist, or have been detached. Freeing NULL does nothing.
+///
+/// Like cudaFreeAsync, a free on the legacy stream is a barrier for all streams with default flags.
 #[unsafe(no_mangle)]
 pub extern "C" fn vralloc_free(ptr: *mut c_void) -> vralloc_status {
     let_go(
         #[inline(always)]
         |allocator| allocator.free(address(ptr), FreeOrder::Allocating),
+    )
+}
+
+/// Like vralloc_free, with the contract of PyTorch's and CuPy's caches. It makes no barrier, and an
+/// ordinary stream is not touched, so it may be gone. A later stream that has its handle may then
+/// get the memory at once, and others get it in a shortage or from VRALLOC_TRIM_WAIT.
+#[unsafe(no_mangle)]
+pub extern "C" fn vralloc_free_cached(ptr: *mut c_void) -> vralloc_status {
+    let_go(
+        #[inline(always)]
+        |allocator| allocator.free(address(ptr), FreeOrder::Cached),
     )
 }
 
@@ -126,8 +140,38 @@ pub extern "C" fn vralloc_block_use(ptr: *mut c_void, stream: *mut c_void) -> vr
 /// It may wait for pending frees.
 #[unsafe(no_mangle)]
 pub extern "C" fn vralloc_trim(device: vralloc_device, keep_bytes: usize) -> vralloc_status {
+    vralloc_trim_with(device, 0, keep_bytes, 0)
+}
+
+/// Like vralloc_trim, with the VRALLOC_TRIM_ flags. Unless `pool` is 0 it trims only that pool, and
+/// `device` is not read.
+#[unsafe(no_mangle)]
+pub extern "C" fn vralloc_trim_with(
+    device: vralloc_device,
+    pool: vralloc_pool,
+    keep_bytes: usize,
+    flags: u32,
+) -> vralloc_status {
     let_go(|allocator| {
-        let trim = |device| unless_exiting(allocator.trim(device, keep_bytes as u64)).map(drop);
-        device.known(allocator)?.map_or(Ok(()), trim)
+        let trim = read_trim(keep_bytes as u64, flags)?;
+        let trimmed = match pool_id(pool) {
+            Some(pool) => allocator.device_of_pool(pool)?.trim(Some(pool), trim),
+            None => device.known(allocator)?.map_or(Ok(()), |device| allocator.trim(device, trim)),
+        };
+        unless_exiting(trimmed).map(drop)
     })
+}
+
+fn read_trim(keep_bytes: u64, flags: u32) -> Result<Trim> {
+    let waits = VRALLOC_TRIM_WAIT | VRALLOC_TRIM_NO_WAIT;
+    check_flags(flags, waits | VRALLOC_TRIM_KEEP_HOST_PAGES | VRALLOC_TRIM_AT_LEAST)?;
+    let patience = match flags & waits {
+        0 => Patience::USUAL,
+        VRALLOC_TRIM_WAIT => Patience::ENDLESS,
+        VRALLOC_TRIM_NO_WAIT => Patience::FOR_FINISHED_WORK,
+        _ => return Err(Error::invalid_argument("a trim cannot both wait and not wait")),
+    };
+    let keep = if flags & VRALLOC_TRIM_AT_LEAST == 0 { Keep::AtMost } else { Keep::AtLeast };
+    let keeps_host_pages = flags & VRALLOC_TRIM_KEEP_HOST_PAGES != 0;
+    Ok(Trim { keep: keep(keep_bytes), patience, keeps_host_pages })
 }

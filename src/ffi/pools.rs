@@ -9,7 +9,7 @@ use super::stats::what_to_reset;
 use super::status::{call, let_go};
 use super::types::{vralloc_device, vralloc_pool, vralloc_stats, vralloc_status};
 use crate::allocator::Allocator;
-use crate::device::{Device, PoolId};
+use crate::device::{Device, Keep, Patience, PoolId, Trim};
 use crate::error::{Result, unless_exiting};
 
 /// The pool is shared by graphs that are never replayed at the same time. Its blocks are reused in
@@ -92,11 +92,7 @@ pub extern "C" fn vralloc_pool_release(pool: vralloc_pool) -> vralloc_status {
 /// Like vralloc_trim, for one pool.
 #[unsafe(no_mangle)]
 pub extern "C" fn vralloc_pool_trim(pool: vralloc_pool, keep_bytes: usize) -> vralloc_status {
-    let_go(|allocator| {
-        on_pool(allocator, pool, |device, id| {
-            unless_exiting(device.trim(Some(id), keep_bytes as u64)).map(drop)
-        })
-    })
+    trim_pool(pool, Trim::to(keep_bytes as u64))
 }
 
 /// Like vralloc_pool_trim, but it does not wait for queued work, and keeps idle host pages.
@@ -105,10 +101,13 @@ pub extern "C" fn vralloc_pool_trim_finished(
     pool: vralloc_pool,
     keep_bytes: usize,
 ) -> vralloc_status {
+    let (keep, patience) = (Keep::AtMost(keep_bytes as u64), Patience::FOR_FINISHED_WORK);
+    trim_pool(pool, Trim { keep, patience, keeps_host_pages: true })
+}
+
+fn trim_pool(pool: vralloc_pool, trim: Trim) -> vralloc_status {
     let_go(|allocator| {
-        on_pool(allocator, pool, |device, id| {
-            unless_exiting(device.trim_finished(id, keep_bytes as u64)).map(drop)
-        })
+        on_pool(allocator, pool, |device, id| unless_exiting(device.trim(Some(id), trim)).map(drop))
     })
 }
 

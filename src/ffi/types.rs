@@ -71,6 +71,16 @@ pub struct vralloc_request {
 /// so that the cached path need not ask the driver.
 pub const VRALLOC_STREAM_ANNOUNCES_CAPTURES: u32 = 1;
 
+/// Wait for all pending frees, however long that takes. Like cudaFree, that may hold up the
+/// launches of other threads.
+pub const VRALLOC_TRIM_WAIT: u32 = 1;
+/// Give back only what the device has finished with.
+pub const VRALLOC_TRIM_NO_WAIT: u32 = 2;
+/// Keep idle host pages, which are slow to make.
+pub const VRALLOC_TRIM_KEEP_HOST_PAGES: u32 = 4;
+/// Stop before fewer than `keep_bytes` are reserved, rather than after.
+pub const VRALLOC_TRIM_AT_LEAST: u32 = 8;
+
 /// Peaks restart from the current values.
 pub const VRALLOC_RESET_PEAKS: u32 = 1;
 /// Every `allocated`, `freed` and counter restarts from zero.

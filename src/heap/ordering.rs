@@ -1,7 +1,7 @@
 //! Whose order a heap follows, and what the driver must confirm before a call relies on that.
 
 use crate::driver::Driver;
-use crate::order::Stream;
+use crate::order::{Barrier, Stream};
 use crate::units::StreamHandle;
 
 /// When a heap's holes may be used again.
@@ -26,9 +26,31 @@ pub enum Order {
 pub enum FreeOrder {
     /// That of the allocating stream.
     Allocating,
+    /// The same, as a framework's own cache would have it: the free makes no barrier, and does not
+    /// touch a plain stream, which may be gone.
+    Cached,
     On(StreamHandle),
     /// None.
     Idle,
+}
+
+impl FreeOrder {
+    #[inline(always)]
+    pub fn barrier(self) -> Barrier {
+        if self == FreeOrder::Cached { Barrier::Avoid } else { Barrier::Make }
+    }
+
+    pub fn follows_allocating_stream(self) -> bool {
+        matches!(self, FreeOrder::Allocating | FreeOrder::Cached)
+    }
+
+    /// Whether the handle of `stream`, the block's own, must not be used.
+    #[inline(always)]
+    pub fn spares(self, stream: &Stream) -> bool {
+        self == FreeOrder::Cached
+            && stream.announces_captures().is_none()
+            && !matches!(stream.handle, StreamHandle::PER_THREAD | StreamHandle::NONE)
+    }
 }
 
 /// A question for the driver, which is asked under no lock.
@@ -74,7 +96,7 @@ impl Order {
         has_announced_capture: impl FnOnce() -> bool,
     ) -> Option<StreamCheck> {
         let is_named = match free {
-            FreeOrder::Allocating => false,
+            FreeOrder::Allocating | FreeOrder::Cached => false,
             FreeOrder::On(handle) if handle == stream.handle => true,
             FreeOrder::On(_) | FreeOrder::Idle => return None,
         };
@@ -89,7 +111,7 @@ impl Order {
                 Some(StreamCheck::None)
             }
             Order::Attached { .. } => Some(StreamCheck::NotCapturing),
-            Order::Plain if !stream.is_reachable() => None,
+            Order::Plain if !stream.is_reachable() || free.spares(stream) => None,
             // The handle may by now name a newer stream, or that of another context.
             Order::Plain if is_named || stream.handle == StreamHandle::PER_THREAD => {
                 stream.id.map(StreamCheck::SameStream)

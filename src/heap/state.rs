@@ -12,19 +12,12 @@ use super::notes::{Guests, Notes};
 use super::ordering::Order;
 use super::pending::{Pending, PendingList};
 use crate::memory::Extent;
-use crate::order::{Capture, Hold, PlannedFence, Stream, ThreadId, Timeline};
+use crate::order::{Capture, Hold, PlannedFence, Stream, Timeline};
 use crate::policy::tuning::PROTECTED_SEGMENT;
 use crate::policy::{BlockSpec, FenceSchedule, Need, Reuse, Strategy, is_worth_a_fence};
 use crate::range::{Label, NodeId, Ranges, Stamp, State};
 use crate::stats::Member;
 use crate::units::{Address, MIN_ALIGNMENT, SizeClass, Span, StreamHandle};
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Users {
-    Nobody,
-    Only(ThreadId),
-    Many,
-}
 
 pub struct Heap {
     order: Order,
@@ -43,7 +36,10 @@ pub struct Heap {
     notes: HashMap<NodeId, Notes>,
     /// The graphs that keep an [`Order::Graph`] heap in place.
     captures: Vec<Arc<Capture>>,
-    users: Users,
+    /// Some were live when its latest capture began, so work outside that may have used them.
+    has_older_blocks: bool,
+    /// It has had a [`super::FreeOrder::Cached`] free that could not touch its stream.
+    has_spared_stream: bool,
 }
 
 /// A new block, and whether a ledger must now find the quota for it.
@@ -70,7 +66,8 @@ impl Heap {
             guests: Guests::default(),
             notes: HashMap::new(),
             captures: Vec::new(),
-            users: Users::Nobody,
+            has_older_blocks: false,
+            has_spared_stream: false,
         }
     }
 
@@ -151,18 +148,24 @@ impl Heap {
         self.fence_schedule = FenceSchedule::new(order == Order::Plain);
     }
 
-    pub fn note_user(&mut self) {
-        let me = Users::Only(ThreadId::current());
-        self.users = if self.users == Users::Nobody || self.users == me { me } else { Users::Many };
+    pub fn has_older_blocks(&self) -> bool {
+        self.has_older_blocks
     }
 
-    pub fn is_this_threads(&self) -> bool {
-        self.users == Users::Only(ThreadId::current())
+    pub fn note_spared_stream(&mut self) {
+        self.has_spared_stream = true;
+    }
+
+    /// A framework's cache gives what a stream has left to the next one that has its handle. Nothing
+    /// short of a drain could release that memory otherwise.
+    pub fn leaves_memory_to(&self, stream: &Stream) -> bool {
+        self.has_spared_stream && self.stream.handle == stream.handle
     }
 
     pub fn join_capture(&mut self, capture: Arc<Capture>) {
         if self.captures.iter().rev().all(|known| known.id != capture.id) {
             self.captures.push(capture);
+            self.has_older_blocks = self.counts.active_bytes() > 0;
         }
     }
 
@@ -296,7 +299,7 @@ impl Heap {
     #[inline(always)]
     pub fn needs_fence(&self, block: NodeId, has_siblings: impl FnOnce() -> bool) -> bool {
         let node = &self.ranges[block];
-        self.fence_schedule.is_due(node.len, self.order == Order::Plain)
+        self.fence_schedule.is_due(node.len, self.counts.live_bytes(), self.order == Order::Plain)
             || self.may_be_a_dead_streams()
             || (node.class == SizeClass::Large
                 && has_siblings()
@@ -409,7 +412,7 @@ impl Heap {
 
     /// Plans a fence over all frees so far, and over whatever the stream was just made to wait for.
     pub fn plan_prompt_fence(&mut self) -> PlannedFence {
-        self.fence_schedule.note_fence(self.extents.bytes());
+        self.fence_schedule.note_fence();
         self.timeline.stamp();
         self.timeline.plan_fence(true, self.may_be_a_dead_streams())
     }
@@ -435,8 +438,8 @@ impl Heap {
         }
     }
 
-    pub fn fit_fences_to(&mut self, is_roomy: bool, may_wait: bool) {
-        self.fence_schedule.fit_to(is_roomy, may_wait);
+    pub fn fit_fences_to(&mut self, is_roomy: bool, may_skip: bool) {
+        self.fence_schedule.fit_to(is_roomy, may_skip);
     }
 
     pub fn timeline_mut(&mut self) -> &mut Timeline {

@@ -5,10 +5,9 @@
 
 use std::collections::BTreeMap;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU32, Ordering};
 
-use parking_lot::RwLock;
-
+use crate::sync::RwLock;
+use crate::sync::atomic::{AtomicU32, Ordering};
 use crate::units::{Address, GRANULE, Span};
 
 const LEAF_GRANULES: usize = 1 << 14;

@@ -2,7 +2,7 @@
 
 use crate::driver::{Driver, PageHandle};
 use crate::error::Result;
-use crate::units::{Address, Span};
+use crate::units::{Address, GRANULE, Span};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Page {
@@ -20,10 +20,11 @@ pub fn create_pages(driver: &dyn Driver, device: u32, sizes: &[u64]) -> Result<V
     Ok(pages)
 }
 
-/// Undoes [`create_pages`]. The caller is already reporting a failure, so a second is dropped.
+/// Undoes [`create_pages`]. Nobody else knows of the pages, so a refusal gets a second try.
 pub fn release_pages(driver: &dyn Driver, pages: &[Page]) {
     for page in pages {
-        let _ = driver.release_page(page.handle, page.len);
+        let release = || driver.release_page(page.handle, page.len);
+        let _ = release().or_else(|_| release());
     }
 }
 
@@ -50,4 +51,27 @@ pub fn map_side_by_side(
             }
         },
     )
+}
+
+/// Maps a page at `start` and removes it again. Some drivers accept each step but the last, and
+/// only for some kinds of page, so plainer kinds are tried too.
+pub fn try_a_page(driver: &dyn Driver, device: u32, start: Address) -> Result<()> {
+    /// With less free memory than this, a refusal says nothing about pages.
+    const NEARLY_FULL: u64 = 16 * GRANULE;
+    loop {
+        let tried = create_pages(driver, device, &[GRANULE]).and_then(|pages| {
+            let mapped = map_side_by_side(driver, start, &pages, &[device]);
+            let unmap = || driver.unmap(Span { start, len: GRANULE });
+            let unmapped = mapped.and_then(|()| unmap().or_else(|_| unmap()));
+            release_pages(driver, &pages);
+            unmapped
+        });
+        match tried {
+            Err(error) if error.is_out_of_memory() && driver.memory_info()?.free < NEARLY_FULL => {
+                return Ok(());
+            }
+            Err(_) if driver.make_pages_plainer(device) => {}
+            tried => return tried,
+        }
+    }
 }

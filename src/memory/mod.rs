@@ -21,8 +21,8 @@ pub use budget::Budget;
 pub use directory::{Directory, Owner};
 pub use extent::{Backing, Extent, Parked};
 pub use host_pages::{HostPage, HostPages, IdleHostPages, OnHost, Purpose};
-use mapping::create_pages;
 pub use mapping::{Page, map_side_by_side, release_pages};
+use mapping::{create_pages, try_a_page};
 use returns::ReturnQueue;
 pub use returns::{Batch, Return};
 
@@ -32,7 +32,7 @@ use crate::order::Context;
 use crate::range::Side;
 use crate::stats::{Book, Counter};
 use crate::sync::{Mutex, RwLock};
-use crate::units::{Address, DeviceId, Kind, SizeClass, Span};
+use crate::units::{Address, DeviceId, GRANULE, Kind, SizeClass, Span};
 
 /// Gives a living context of the device. Pages outlive the one that they were made in.
 pub type ContextSource = Box<dyn Fn() -> Result<Arc<Context>> + Send + Sync>;
@@ -159,13 +159,24 @@ impl Memory {
         if context.is_alive() { Ok(context.clone()) } else { (self.any_context)() }
     }
 
-    /// Makes sure that there are addresses to map pages at.
-    pub fn reserve_addresses(&self) -> Result<()> {
+    /// Makes sure that there are addresses to map pages at, and that a page works there.
+    pub fn prepare_pages(&self) -> Result<()> {
         let mut addresses = self.addresses.lock();
         if addresses.reserved() > 0 {
             return Ok(());
         }
-        (self.any_context)()?.enter().and_then(|_entry| addresses.enlarge(&*self.driver, 0))
+        let (context, driver) = ((self.any_context)()?, &*self.driver);
+        let _entry = context.enter()?;
+        addresses.enlarge(driver, 0)?;
+        let site = addresses.site(driver, GRANULE, SizeClass::Small);
+        let tried = site.and_then(|start| try_a_page(driver, self.device.index, start));
+        tried.inspect_err(|_| _ = addresses.close(driver))
+    }
+
+    /// Asks the driver for `bytes` in one piece, which it refuses quickly. A context is entered.
+    pub fn could_create(&self, bytes: u64) -> bool {
+        let pages = create_pages(&*self.driver, self.device.index, &[bytes]);
+        pages.map(|pages| release_pages(&*self.driver, &pages)).is_ok()
     }
 
     /// Gives back all addresses. Nothing is mapped.

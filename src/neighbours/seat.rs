@@ -1,6 +1,6 @@
 //! The sockets of neighbours, and the side that is asked.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -9,6 +9,8 @@ use rustix::net::{
     self, AddressFamily, SendFlags, SocketAddrUnix, SocketFlags, SocketType, sockopt,
 };
 use rustix::process::geteuid;
+
+use crate::driver::system::PrivateSocket;
 
 /// More processes than share a GPU in practice. Any beyond these can ask, but are not asked.
 pub(super) const SEATS: u32 = 64;
@@ -33,25 +35,28 @@ pub(super) fn knock(gpu: u128, seat: u32) -> Option<OwnedFd> {
 }
 
 /// Waits until one of `sockets` can be read, a signal comes, or `longest` has passed.
-pub(super) fn wait_for_any<'a>(sockets: impl Iterator<Item = &'a OwnedFd>, longest: Duration) {
+pub(super) fn wait_for_any<'a>(
+    sockets: impl Iterator<Item = &'a (impl AsFd + 'a)>,
+    longest: Duration,
+) {
     let mut polled: Vec<_> = sockets.map(|socket| PollFd::new(socket, PollFlags::IN)).collect();
     let _ = poll(&mut polled, Timespec::try_from(longest).ok().as_ref());
 }
 
 pub struct Seat {
-    listener: OwnedFd,
+    listener: PrivateSocket,
     number: u32,
 }
 
 /// A neighbour that is waiting for memory. Dropping it tells it that no more will come.
-pub struct Visitor(OwnedFd);
+pub struct Visitor(PrivateSocket);
 
 impl Seat {
     pub fn take(gpu: u128) -> Option<Seat> {
         (0..SEATS).find_map(|number| {
             let (listener, address) = socket_for(gpu, number).ok()?;
             net::bind(&listener, &address).and_then(|()| net::listen(&listener, BACKLOG)).ok()?;
-            Some(Seat { listener, number })
+            Some(Seat { listener: listener.into(), number })
         })
     }
 
@@ -72,7 +77,11 @@ impl Seat {
                 None
             }
         });
-        accepted.filter(is_same_user).map(Visitor).filter(Visitor::keep_waiting).collect()
+        accepted
+            .filter(is_same_user)
+            .map(|socket| Visitor(socket.into()))
+            .filter(Visitor::keep_waiting)
+            .collect()
     }
 }
 

@@ -103,7 +103,8 @@ pub struct Values {
     pub growth_slack: f64,
     pub prefer: Preference,
     pub stream_waits: bool,
-    pub wait_slack: u64,
+    /// `None` leaves it to `prefer`.
+    pub wait_slack: Option<u64>,
     pub no_stream_fence: NoStreamFence,
     pub oom_wait_ms: u64,
     pub bin_growth: f64,

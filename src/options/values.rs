@@ -46,6 +46,10 @@ pub(super) fn size_or_none(text: &str) -> Parsed<u64> {
     if is_one_of(text, &UNLIMITED) { Ok(u64::MAX) } else { size(text) }
 }
 
+pub(super) fn size_or_auto(text: &str) -> Parsed<Option<u64>> {
+    if text.eq_ignore_ascii_case("auto") { Ok(None) } else { size_or_none(text).map(Some) }
+}
+
 pub(super) fn show_size(bytes: u64) -> String {
     let units = [(GIB, "GiB"), (MIB, "MiB"), (KIB, "KiB")];
     match units.into_iter().find(|&(unit, _)| bytes >= unit && bytes.is_multiple_of(unit)) {

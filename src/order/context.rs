@@ -5,10 +5,11 @@ use std::sync::atomic::AtomicBool;
 
 use crossbeam_queue::SegQueue;
 
+use crate::driver::system::BackgroundWork;
 use crate::driver::{ContextHandle, Driver, Entered, EventHandle};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::sync::atomic::{AtomicU64, Ordering};
-use crate::sync::thread;
+use crate::sync::{Mutex, thread};
 use crate::units::StreamHandle;
 
 pub struct Context {
@@ -16,6 +17,8 @@ pub struct Context {
     pub driver: Arc<dyn Driver>,
     /// Events are reused, never destroyed: they die with the context.
     spare_events: SegQueue<EventHandle>,
+    /// Made when it is first needed. It dies with the context too.
+    legacy_follower: Mutex<Option<StreamHandle>>,
     drains_begun: AtomicU64,
     drains_ended: AtomicU64,
     /// Calls of [`Context::drain_aside`] that its thread has not yet answered.
@@ -41,6 +44,7 @@ impl Context {
             handle,
             driver,
             spare_events: SegQueue::new(),
+            legacy_follower: Mutex::new(None),
             drains_begun: AtomicU64::new(0),
             drains_ended: AtomicU64::new(0),
             drains_asked_aside: AtomicU64::new(0),
@@ -63,6 +67,13 @@ impl Context {
 
     pub fn enter(&self) -> Result<Entry<'_>> {
         Ok(Entry { driver: &*self.driver, entered: self.driver.enter(self.handle)? })
+    }
+
+    /// See [`Driver::open_legacy_follower`].
+    pub(super) fn legacy_follower(&self) -> Result<StreamHandle> {
+        let mut known = self.legacy_follower.lock();
+        let open = || self.enter().and_then(|_entry| self.driver.open_legacy_follower());
+        known.map_or_else(open, Ok).inspect(|&follower| *known = Some(follower))
     }
 
     /// The number of the next drain to begin, which will cover all work queued so far.
@@ -93,7 +104,7 @@ impl Context {
         }
         let context = self.clone();
         let drain_until_answered = move || {
-            let mut asked = 1;
+            let (_work, mut asked) = (BackgroundWork::begin(), 1);
             while asked > 0 {
                 let _ = context.drain();
                 // A call that came during the drain needs another, which one drain can answer.
@@ -137,11 +148,15 @@ impl Fence {
         Ok(Fence { event, context: context.clone(), is_known_done: AtomicBool::new(false) })
     }
 
-    /// The fence's context is current, and `stream` is not capturing.
+    /// The fence's context is current, and `stream` was not capturing a moment ago. It fails if
+    /// another thread has begun a capture since, which may have swallowed the event.
     #[inline]
     pub(super) fn record(&mut self, stream: StreamHandle) -> Result<()> {
         *self.is_known_done.get_mut() = false;
-        self.context.driver.record(self.event, stream)
+        let driver = &self.context.driver;
+        driver.record(self.event, stream)?;
+        let is_eager = stream == StreamHandle::LEGACY || driver.is_eager(stream);
+        is_eager.then_some(()).ok_or_else(|| Error::invalid_state("a capture has just begun"))
     }
 
     pub(super) fn record_context(&self) -> Result<()> {

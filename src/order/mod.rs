@@ -10,5 +10,5 @@ mod timeline;
 pub use context::{Context, Fence, add_contexts};
 pub use hold::{Capture, Hold};
 pub use registry::{Registry, ResolvedStream, Streams};
-pub use stream::{Attachment, Stream, ThreadId};
+pub use stream::{Attachment, Barrier, Stream, ThreadId};
 pub use timeline::{PlannedFence, Timeline};

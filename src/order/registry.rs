@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Weak};
 
 use super::stream::StreamKey;
-use super::{Attachment, Capture, Context, Fence, Hold, Stream, ThreadId};
+use super::{Attachment, Barrier, Capture, Context, Fence, Hold, Stream, ThreadId};
 use crate::driver::{CaptureStatus, ContextHandle, Driver};
 use crate::error::{Error, Result};
 use crate::options::NoStreamFence;
@@ -29,8 +29,7 @@ pub struct Streams {
 pub struct Registry {
     /// Changed only under `announcer`, so that holding that lock keeps a capture from starting.
     announced_captures: AtomicU32,
-    /// The thread that made all the open announcements, if one did.
-    announcer: RwLock<Option<ThreadId>>,
+    announcer: RwLock<()>,
     /// The length of [`Known::attached`], for frees to read under no lock.
     attached_count: AtomicUsize,
     /// Never held over a driver call, since every uncached call takes it.
@@ -66,9 +65,8 @@ impl Registry {
     }
 
     pub fn begin_capture(&self) {
-        let (mut announcer, me) = (self.announcer.write(), Some(ThreadId::current()));
-        let is_first = self.announced_captures.fetch_add(1, Ordering::AcqRel) == 0;
-        *announcer = me.filter(|_| is_first || *announcer == me);
+        let _announcer = self.announcer.write();
+        self.announced_captures.fetch_add(1, Ordering::AcqRel);
     }
 
     pub fn end_capture(&self) -> Result<()> {
@@ -80,16 +78,9 @@ impl Registry {
     }
 
     /// Runs `action` unless a capture is announced, and keeps any from starting meanwhile.
-    pub fn between_captures<T>(&self, action: impl FnOnce() -> T) -> Option<T> {
+    fn between_captures<T>(&self, action: impl FnOnce() -> T) -> Option<T> {
         let _announcer = self.announcer.read();
         (!self.has_announced_capture()).then(action)
-    }
-
-    /// Like [`Registry::between_captures`], but this thread's own captures cannot start meanwhile,
-    /// so they do not count.
-    pub fn between_others_captures<T>(&self, action: impl FnOnce() -> T) -> Option<T> {
-        let announcer = self.announcer.read();
-        (!self.has_announced_capture() || *announcer == Some(ThreadId::current())).then(action)
     }
 
     #[inline]
@@ -231,7 +222,7 @@ impl Streams {
         named.retain(|(other, _)| other.id.is_some());
         drop(known);
         let cover = || {
-            let fence = stream.while_eager(|| stream.fence().ok()).flatten();
+            let fence = stream.while_eager(|| stream.fence(Barrier::Avoid).ok()).flatten();
             fence.unwrap_or_else(|| Hold::until_drained(&stream.context))
         };
         namesakes.iter().for_each(|namesake| namesake.detach(cover));
@@ -274,14 +265,19 @@ impl Streams {
 
     /// A hold on the work queued on `stream` so far, unless its context is dead. It cannot fail:
     /// what cannot be fenced waits for a drain.
-    pub fn hold_work(&self, stream: &Stream, no_stream: NoStreamFence) -> Option<Hold> {
+    pub fn hold_work(
+        &self,
+        stream: &Stream,
+        barrier: Barrier,
+        no_stream: NoStreamFence,
+    ) -> Option<Hold> {
         let attachment = stream.attachment();
         if let Attachment::Detached(hold) = &*attachment {
             return Some(hold.clone());
         }
         let context = Some(&stream.context).filter(|context| context.is_alive())?;
         let fence = if stream.is_reachable() {
-            stream.while_eager(|| stream.fence().ok()).flatten()
+            stream.while_eager(|| stream.fence(barrier).ok()).flatten()
         } else if no_stream == NoStreamFence::Event {
             let record = || Fence::new(context).ok().filter(|fence| fence.record_context().is_ok());
             let fence = self.registry(context.handle.device).between_captures(record).flatten();

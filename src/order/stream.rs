@@ -3,12 +3,12 @@
 use std::cell::Cell;
 use std::ops::Deref;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use super::{Context, Fence, Hold};
 use crate::driver::CaptureStatus;
 use crate::error::Result;
-use crate::policy::StreamName;
+use crate::sync::atomic::{AtomicU8, Ordering};
 use crate::sync::{Mutex, thread_local};
 use crate::units::StreamHandle;
 
@@ -27,6 +27,14 @@ impl ThreadId {
             ThreadId(id.get())
         })
     }
+}
+
+/// Whether a fence of the legacy stream also orders the streams that have default flags. It does
+/// exactly where the call that we replace would.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Barrier {
+    Make,
+    Avoid,
 }
 
 /// What the caller has promised about a stream's life.
@@ -72,6 +80,8 @@ pub struct Stream {
     pub handle: StreamHandle,
     pub id: Option<u64>,
     pub context: Arc<Context>,
+    /// It is the legacy stream, on which the driver's free orders all streams with default flags.
+    pub is_barrier: bool,
     thread: Option<ThreadId>,
     attachment: Mutex<Attachment>,
     /// A copy of the attachment for routing, since its lock may be held while a fence is recorded.
@@ -89,15 +99,12 @@ impl Stream {
             serial: NEXT_SERIAL.fetch_add(1, Ordering::Relaxed),
             handle: key.handle,
             id: key.id,
+            is_barrier: key.handle == StreamHandle::LEGACY && context.driver.has_legacy_barrier(),
             context,
             thread: key.thread,
             attachment_kind: AtomicU8::new(attachment.kind()),
             attachment: Mutex::new(attachment),
         }
-    }
-
-    pub fn name(&self) -> StreamName {
-        (self.handle, self.id)
     }
 
     /// Holding the guard keeps the stream from being detached, and so from being destroyed.
@@ -158,10 +165,27 @@ impl Stream {
         (self.capture_status() == CaptureStatus::None).then(action)
     }
 
+    /// A hold on the work queued so far, for when the handle may not be used.
+    pub fn hold_untouched(&self) -> Hold {
+        match &*self.attachment() {
+            Attachment::Detached(hold) => hold.clone(),
+            Attachment::Plain | Attachment::Attached { .. } => Hold::until_drained(&self.context),
+        }
+    }
+
+    /// Where to record an event that follows this stream's work.
+    #[inline]
+    pub(super) fn handle_for(&self, barrier: Barrier) -> Result<StreamHandle> {
+        match barrier {
+            Barrier::Avoid if self.is_barrier => self.context.legacy_follower(),
+            Barrier::Avoid | Barrier::Make => Ok(self.handle),
+        }
+    }
+
     /// A hold on the work queued so far. The stream is alive and reachable, and not capturing.
-    pub(super) fn fence(&self) -> Result<Hold> {
+    pub(super) fn fence(&self, barrier: Barrier) -> Result<Hold> {
         let mut fence = Fence::new(&self.context)?;
-        fence.record(self.handle)?;
+        fence.record(self.handle_for(barrier)?)?;
         Ok(Hold::Fence(Arc::new(fence)))
     }
 }

@@ -9,7 +9,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::{Fence, Hold, Stream};
+use super::{Barrier, Fence, Hold, Stream};
 use crate::policy::Readiness;
 use crate::policy::tuning::{FENCES_BETWEEN_POLLS, FENCES_IN_A_POLL, MOST_FENCES};
 use crate::range::Stamp;
@@ -39,12 +39,13 @@ impl PlannedFence {
 
     /// `stream` is reachable, in the current context and not capturing. If this fails the stamps
     /// stay unfenced, which is safe.
-    pub fn record(self, stream: &Stream) -> Option<RecordedFence> {
+    pub fn record(self, stream: &Stream, barrier: Barrier) -> Option<RecordedFence> {
+        let handle = stream.handle_for(barrier).ok()?;
         if let Some(earlier) = self.follows {
-            earlier.make_stream_wait(stream.handle).ok()?;
+            earlier.make_stream_wait(handle).ok()?;
         }
         let mut fence = self.spare.or_else(|| Fence::new(&stream.context).ok().map(Arc::new))?;
-        Arc::get_mut(&mut fence)?.record(stream.handle).ok()?;
+        Arc::get_mut(&mut fence)?.record(handle).ok()?;
         Some(RecordedFence { through: self.through, is_prompt: self.is_prompt, fence })
     }
 }
@@ -101,7 +102,7 @@ impl Timeline {
     /// Returns whether a poll is due, which keeps the number of events small.
     pub fn add_fence(&mut self, fence: RecordedFence) -> bool {
         // A fence that was planned later, and added sooner, covers this one's stamps too.
-        if fence.through > self.fences.back().map_or(self.done, |last| last.through) {
+        if fence.through > self.latest_fenced() {
             if self.fences.len() == MOST_FENCES {
                 // The old ones will finish first, so they are the ones to keep.
                 self.fences.pop_back();
@@ -157,6 +158,11 @@ impl Timeline {
 
     pub fn latest(&self) -> Stamp {
         self.latest
+    }
+
+    /// The highest stamp that the device has passed, or that a fence covers.
+    pub fn latest_fenced(&self) -> Stamp {
+        self.fences.back().map_or(self.done, |last| last.through)
     }
 
     pub fn has_unfenced(&self) -> bool {

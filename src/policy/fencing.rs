@@ -2,7 +2,7 @@
 //! them at once hold each other up.
 
 use super::tuning::{
-    FENCED_BLOCK, FENCED_FREES_ON_DEMAND, FENCED_HOLE, FIRST_FENCED_FREES, HEAP_PER_UNFENCED,
+    FENCED_BLOCK, FENCED_FREES_ON_DEMAND, FENCED_HOLE, FIRST_FENCED_FREES, LIVE_PER_UNFENCED,
     MOST_UNFENCED_FREES,
 };
 use crate::units::SizeClass;
@@ -16,53 +16,55 @@ pub fn is_worth_a_fence(len: u64, len_of_hole: impl FnOnce() -> u64) -> bool {
 /// When one heap's next fence is due.
 ///
 /// A plain stream may be destroyed after any free, and what no fence covers then takes a drain to
-/// release. So it fences every free at first, and once it is busy, often enough to keep that small.
+/// release, which only a shortage justifies. So it fences every free at first. Once it is busy it
+/// leaves unfenced only a small part of what it has live, and so nothing after its last block.
 #[derive(Clone, Copy)]
 pub struct FenceSchedule {
     /// So many more frees get a fence each.
     eager_frees: u32,
-    frees_left: u32,
-    bytes_left: u64,
-    /// A cap on `bytes_left`.
-    most_bytes: u64,
+    unfenced_frees: u32,
+    unfenced_bytes: u64,
+    most_unfenced_bytes: u64,
 }
 
 impl FenceSchedule {
     pub fn new(is_plain: bool) -> FenceSchedule {
-        let eager_frees = if is_plain { FIRST_FENCED_FREES } else { 0 };
-        FenceSchedule { eager_frees, frees_left: 0, bytes_left: 0, most_bytes: u64::MAX }
+        FenceSchedule {
+            eager_frees: if is_plain { FIRST_FENCED_FREES } else { 0 },
+            unfenced_frees: 0,
+            unfenced_bytes: 0,
+            most_unfenced_bytes: u64::MAX,
+        }
     }
 
-    /// A drain takes as long as the longest kernel. So little is left to one once memory is short,
-    /// and nothing if a stream that runs out may not wait.
-    pub fn fit_to(&mut self, is_roomy: bool, may_wait: bool) {
-        self.most_bytes = match (may_wait, is_roomy) {
+    /// A drain takes as long as the longest kernel, so little is left to one once memory is short.
+    pub fn fit_to(&mut self, is_roomy: bool, may_skip: bool) {
+        self.most_unfenced_bytes = match (may_skip, is_roomy) {
             (false, _) => 0,
             (true, false) => FENCED_BLOCK,
             (true, true) => u64::MAX,
         };
-        self.bytes_left = self.bytes_left.min(self.most_bytes);
     }
 
+    /// For the free of `len` of the heap's `live` bytes.
     #[inline(always)]
-    pub fn is_due(&self, len: u64, is_plain: bool) -> bool {
-        self.eager_frees > 0 || (is_plain && (self.frees_left == 0 || len >= self.bytes_left))
+    pub fn is_due(&self, len: u64, live: u64, is_plain: bool) -> bool {
+        let most_bytes = || ((live - len) / LIVE_PER_UNFENCED).min(self.most_unfenced_bytes);
+        let has_skipped_enough = || {
+            self.unfenced_frees >= MOST_UNFENCED_FREES || self.unfenced_bytes + len > most_bytes()
+        };
+        self.eager_frees > 0 || (is_plain && has_skipped_enough())
     }
 
     #[inline(always)]
     pub fn note_unfenced(&mut self, len: u64) {
-        self.frees_left = self.frees_left.saturating_sub(1);
-        self.bytes_left = self.bytes_left.saturating_sub(len);
+        self.unfenced_frees = self.unfenced_frees.wrapping_add(1);
+        self.unfenced_bytes = self.unfenced_bytes.wrapping_add(len);
     }
 
-    /// The heap holds `held` bytes.
-    pub fn note_fence(&mut self, held: u64) {
-        *self = FenceSchedule {
-            eager_frees: self.eager_frees.saturating_sub(1),
-            frees_left: MOST_UNFENCED_FREES,
-            bytes_left: (held / HEAP_PER_UNFENCED).max(FENCED_BLOCK).min(self.most_bytes),
-            most_bytes: self.most_bytes,
-        };
+    pub fn note_fence(&mut self) {
+        self.eager_frees = self.eager_frees.saturating_sub(1);
+        (self.unfenced_frees, self.unfenced_bytes) = (0, 0);
     }
 
     /// Another heap wanted memory that no fence covered, and will likely come again.
@@ -76,12 +78,12 @@ mod tests {
     use super::*;
     use crate::units::{GIB, KIB, MIB};
 
-    /// Which of a thousand frees of `len` get a fence, in a heap of 1 GiB.
+    /// Which of a thousand frees of `len` get a fence, in a heap with 1 GiB live.
     fn fenced(mut schedule: FenceSchedule, len: u64, is_plain: bool) -> Vec<usize> {
         let free = |_: &usize| {
-            let is_due = schedule.is_due(len, is_plain);
+            let is_due = schedule.is_due(len, GIB, is_plain);
             if is_due {
-                schedule.note_fence(GIB)
+                schedule.note_fence()
             } else {
                 schedule.note_unfenced(len)
             }
@@ -102,6 +104,8 @@ mod tests {
         let first = FIRST_FENCED_FREES as usize;
         assert!(small[first - 1] == first - 1 && (first + 20..first + 50).contains(&small.len()));
         assert_eq!(fenced(FenceSchedule::new(true), GIB / 4, true).len(), 1000);
+        let busy = FenceSchedule { eager_frees: 0, ..FenceSchedule::new(true) };
+        assert!(busy.is_due(KIB, KIB, true), "the last block");
     }
 
     #[test]

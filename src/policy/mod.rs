@@ -12,10 +12,10 @@ pub mod tuning;
 mod waiting;
 
 pub use fencing::{FenceSchedule, is_worth_a_fence};
-pub use growth::{GrowthBudget, HeapSlack, Miss, StreamName, cache_bound, is_frugal, is_roomy};
+pub use growth::{GrowthBudget, cache_bound, is_frugal, is_roomy};
 pub use pace::Work;
 pub use sizing::{
     LARGEST_OVERSHOOT, PageRequest, is_round, pinned_segment_size, segment_size, shared_pinned_size,
 };
 pub use strategy::{BlockSpec, Need, Reuse, Strategy};
-pub use waiting::{Effort, Readiness, Waiter, growth_before_waiting};
+pub use waiting::{Effort, Readiness, Waiter};

@@ -59,27 +59,8 @@ pub const CACHE_ALWAYS_ALLOWED: u64 = 64 * MIB;
 /// Each time that memory changes address or heap, the pool may grow by this much more, so that
 /// small pools and busy streams stop passing the same few pages around.
 pub const SLACK_PER_RESHUFFLE: u64 = 2 * MIB;
-/// The most that a pool earns in that way, and the most that each busy heap adds.
+/// The most that a pool earns in that way.
 pub const MOST_SLACK_PER_POOL: u64 = 48 * MIB;
-pub const MOST_SLACK_PER_HEAP: u64 = 96 * MIB;
-/// A heap that makes this many blocks between two misses gains more from slack than it costs.
-pub const HITS_OF_A_GOOD_CACHE: u64 = 16;
-/// Twice as many streams as one thread is expected to use in turn.
-pub const REMEMBERED_LOSSES: usize = 128;
-/// The same miss this often means that the job is repeating itself, and will go on paying.
-pub const REPEATS: u32 = 5;
-/// A miss counts again only after this many allocations: the layers of one batch repeat each
-/// other, and say nothing about the next batch. One that stalls a stream always counts.
-pub const ALLOCATIONS_BETWEEN_REPEATS: u64 = 1024;
-/// More than a training step has.
-pub const REMEMBERED_MISSES: usize = 64;
-/// A repeating job may take its peak over this, or one more block if that is more.
-pub const PEAK_PER_GRANT: u64 = 50;
-/// That block counts up to this size, unless it saves a stream from waiting.
-pub const LARGEST_GRANTED_BLOCK: u64 = 256 * MIB;
-/// A pool that has given back idle pages of one size class for the other's sake may keep this many
-/// times as much from then on, since the amount differs from step to step.
-pub const KEPT_PER_EXCHANGED: u64 = 2;
 /// Memory is spent to save time only while the pool's capacity over this stays free.
 pub const CAPACITY_PER_RESERVE: u64 = 8;
 /// A job is back where it was before a trim if its peak differs by less than itself over this.
@@ -103,6 +84,8 @@ pub const MOVES_OWED_FOR_LARGE_PAGES: u64 = 24;
 pub const MOVES_OWED_FOR_FULL_GRANT: u64 = 150;
 /// Serving jobs hold more than this under PyTorch's expandable segments.
 pub const MOST_PERCENT_FOR_MOVES: u64 = 30;
+/// Or by this, if that is more: a small pool with many threads has a few pages idle in each.
+pub const FULL_GRANT_OF_A_SMALL_POOL: u64 = 256 * MIB;
 
 // Guests.
 
@@ -118,12 +101,9 @@ pub const MISSES_PER_OWN_PAGE: u32 = 16;
 
 // Waiting.
 
-/// A pool grows this far past its allowance before a stream waits even for its own pending frees.
+/// Where the options ask for waits, a pool still grows this far past its allowance first.
 pub const GROWTH_BEFORE_WAITS: u64 = 8 * MIB;
-/// It grows this far, or by its peak over [`PEAK_PER_WAIT`], before it waits for an unrelated stream.
-pub const GROWTH_BEFORE_UNRELATED_WAITS: u64 = 256 * MIB;
-pub const PEAK_PER_WAIT: u64 = 16;
-/// Frees that only a drain can release pile up to this before the host waits for one.
+/// Frees that only a drain can release pile up to this before the next of them waits for one.
 pub const DRAIN_BACKLOG: u64 = 128 * MIB;
 /// A free of a block this large, or of a large one that leaves a hole of [`FENCED_HOLE`], gets a
 /// fence that other streams can wait for. Lower figures would slow threads down: eight that record
@@ -134,15 +114,15 @@ pub const FENCED_HOLE: u64 = 64 * MIB;
 pub const FIRST_FENCED_FREES: u32 = 256;
 /// After that it leaves this many unfenced at most, which are few enough to be remembered one by one.
 pub const MOST_UNFENCED_FREES: u32 = REMEMBERED_FREES as u32 * 3 / 4;
-/// It also leaves no more than its heap's size over this.
-pub const HEAP_PER_UNFENCED: u64 = 8;
+/// It also leaves no more than its live bytes over this.
+pub const LIVE_PER_UNFENCED: u64 = 16;
 /// So many fences cost about as much as the search of the stream that asked for them.
 pub const FENCED_FREES_ON_DEMAND: u32 = 64;
 /// An idle stream passes a new fence within this many polls, of about 0.2 µs each.
 pub const POLLS_OF_A_NEW_FENCE: usize = 48;
 /// How long a trim waits for the device. The stream may be waiting for the very thread that trims.
 pub const TRIM_WAIT: Duration = Duration::from_millis(250);
-/// How long an allocation waits for a drain on behalf of plain streams, before it grows instead.
+/// How long a free waits for the drain that it has begun.
 pub const DRAIN_WAIT: Duration = Duration::from_millis(50);
 /// How long releasing a pool waits: enough for an idle stream to pass a new fence.
 pub const RELEASE_WAIT: Duration = Duration::from_micros(500);
@@ -180,7 +160,9 @@ pub const SLEEPING_STRETCH: u64 = 256 * MIB;
 pub const NEIGHBOUR_SILENCE: Duration = Duration::from_millis(500);
 /// ...and all of them for this long, in which one can give back a whole card of small pages.
 pub const NEIGHBOURS_IN_ALL: Duration = Duration::from_secs(10);
-/// It speaks after each so much. In the smallest pages that takes about 100 ms.
+/// Neighbours compete for what they give back, so a request that would fail asks this often.
+pub const ASKS_BEFORE_FAILING: usize = 8;
+/// A neighbour speaks after each so much. In the smallest pages that takes about 100 ms.
 pub const RELEASED_AT_A_TIME: u64 = 1024 * MIB;
 /// After asking in vain, a pool that can overflow does not ask for this many times as long.
 pub const PAUSE_PER_ASKING: u32 = 50;

@@ -1,6 +1,7 @@
 //! When a stream may be made to wait for memory.
 
-use super::tuning::{GROWTH_BEFORE_UNRELATED_WAITS, GROWTH_BEFORE_WAITS, PEAK_PER_WAIT};
+use super::tuning::GROWTH_BEFORE_WAITS;
+use crate::options::{Preference, Values};
 
 /// What it takes for a stream to use a freed range, from least to most.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -28,6 +29,8 @@ pub enum Effort {
     Usual,
     /// No slack and no rounding.
     Tight,
+    /// It also makes the stream wait for fences that were recorded at frees.
+    Waiting,
     /// It also waits for late fences, and uses other heaps' partly used pages.
     Last,
 }
@@ -37,58 +40,54 @@ pub enum Effort {
 pub struct Waiter {
     /// It can be fenced and made to wait during this call: it is a real stream, and not capturing.
     pub is_in_order: bool,
-    /// The option `stream_waits`, where the driver allows such waits.
-    pub may_wait: bool,
+    /// The driver lets one stream wait for another.
+    pub can_wait: bool,
 }
 
 impl Waiter {
     /// The most that it will do for freed memory, where growing would take the pool `excess` bytes
-    /// past its allowance.
-    pub fn tolerance(self, effort: Effort, excess: u64) -> Readiness {
+    /// past its allowance. A wait deadlocks streams that wait for each other, so unless the options
+    /// ask for waits, only a request that would otherwise fail gets one.
+    pub fn tolerance(self, effort: Effort, excess: u64, options: &Values) -> Readiness {
+        let slack = options.wait_slack.or((options.prefer == Preference::Memory).then_some(0));
+        let is_asked_for =
+            slack.is_some_and(|slack| excess.saturating_sub(slack) > GROWTH_BEFORE_WAITS);
         match effort {
             _ if !self.is_in_order => Readiness::Ready,
-            _ if !self.may_wait => Readiness::InOrder,
+            _ if !(self.can_wait && options.stream_waits) => Readiness::InOrder,
+            Effort::Usual | Effort::Tight if !is_asked_for => Readiness::InOrder,
+            Effort::Usual | Effort::Tight | Effort::Waiting => Readiness::Prompt,
             Effort::Last => Readiness::Late,
-            Effort::Usual if excess <= GROWTH_BEFORE_WAITS => Readiness::InOrder,
-            Effort::Usual | Effort::Tight => Readiness::Prompt,
         }
     }
-}
-
-/// How far past its allowance a pool may be, and still grow rather than make a stream wait for
-/// unrelated ones. It falls steeply with the number of `busy_streams`, which is at least one: where
-/// many have memory to give, all of them would take as much, and the wait for one of them is short.
-pub fn growth_before_waiting(peak_live: u64, busy_streams: u64) -> u64 {
-    GROWTH_BEFORE_UNRELATED_WAITS.max(peak_live / PEAK_PER_WAIT) / busy_streams.saturating_pow(3)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::options::{Options, Origin};
     use crate::units::GIB;
 
-    #[test]
-    fn late_fences_are_waited_for_only_in_the_last_attempt() {
-        let waiter = Waiter { is_in_order: true, may_wait: true };
-        assert_eq!(waiter.tolerance(Effort::Usual, 0), Readiness::InOrder);
-        assert_eq!(waiter.tolerance(Effort::Usual, GIB), Readiness::Prompt);
-        assert_eq!(waiter.tolerance(Effort::Tight, 0), Readiness::Prompt);
-        assert_eq!(waiter.tolerance(Effort::Last, 0), Readiness::Late);
+    fn tolerances(is_in_order: bool, options: &str) -> [Readiness; 4] {
+        let options = Options::default().with(options, Origin::Program).unwrap();
+        [Effort::Usual, Effort::Tight, Effort::Waiting, Effort::Last]
+            .map(|effort| Waiter { is_in_order, can_wait: true }.tolerance(effort, GIB, &options))
     }
 
     #[test]
-    fn one_busy_stream_is_worth_far_more_growth_than_a_crowd() {
-        assert_eq!(growth_before_waiting(0, 1), GROWTH_BEFORE_UNRELATED_WAITS);
-        assert_eq!(growth_before_waiting(64 * GIB, 1), 64 * GIB / PEAK_PER_WAIT);
-        assert!(growth_before_waiting(GIB, 4) < GROWTH_BEFORE_WAITS);
-        assert_eq!(growth_before_waiting(GIB, u64::MAX), 0);
+    fn a_stream_waits_only_in_the_last_attempts_unless_the_options_ask_for_more() {
+        use Readiness::{InOrder, Late, Prompt};
+        for options in ["", "growth_slack:0", "wait_slack:1GiB", "prefer:memory,wait_slack:none"] {
+            assert_eq!(tolerances(true, options), [InOrder, InOrder, Prompt, Late], "{options}");
+        }
+        for options in ["prefer:memory", "wait_slack:0"] {
+            assert_eq!(tolerances(true, options), [Prompt, Prompt, Prompt, Late], "{options}");
+        }
     }
 
     #[test]
     fn a_stream_that_cannot_or_may_not_wait_never_does() {
-        let capturing = Waiter { is_in_order: false, may_wait: true };
-        let forbidden = Waiter { is_in_order: true, may_wait: false };
-        assert_eq!(capturing.tolerance(Effort::Last, GIB), Readiness::Ready);
-        assert_eq!(forbidden.tolerance(Effort::Last, GIB), Readiness::InOrder);
+        assert_eq!(tolerances(false, ""), [Readiness::Ready; 4]);
+        assert_eq!(tolerances(true, "stream_waits:false"), [Readiness::InOrder; 4]);
     }
 }

@@ -16,13 +16,11 @@ pub struct Figures {
     pub serving: u64,
     pub held: u64,
     pub live: u64,
-    pub active: u64,
+    pub pending: u64,
     /// All the blocks that they have ever made, those of heaps that have gone included.
     pub work: Work,
     /// The bytes of frees that only a drain can release.
     pub awaiting_drain: u64,
-    /// The slack that they have earned.
-    pub slack: u64,
 }
 
 impl Figures {
@@ -31,10 +29,9 @@ impl Figures {
         self.serving = self.serving + new.serving - old.serving;
         self.held = self.held + new.held - old.held;
         self.live = self.live + new.live - old.live;
-        self.active = self.active + new.active - old.active;
+        self.pending = self.pending + new.pending - old.pending;
         self.work = self.work.plus(new.work.since(old.work));
         self.awaiting_drain = self.awaiting_drain + new.awaiting_drain - old.awaiting_drain;
-        self.slack = self.slack + new.slack - old.slack;
     }
 }
 

@@ -76,6 +76,7 @@ pub struct Pool {
     growth: Mutex<GrowthBudget>,
     contents: Mutex<()>,
     is_released: AtomicBool,
+    has_stranded_frees: AtomicBool,
     frees_until_audit: AtomicU64,
 }
 
@@ -99,6 +100,7 @@ impl Pool {
             growth: Mutex::default(),
             contents: Mutex::default(),
             is_released: AtomicBool::new(false),
+            has_stranded_frees: AtomicBool::new(false),
         }
     }
 
@@ -130,6 +132,16 @@ impl Pool {
             self.frees_until_audit.store(interval, Ordering::Relaxed);
         }
         is_due
+    }
+
+    /// A plain stream has lost its last block to another, with frees that no fence may ever cover.
+    pub fn note_stranded_frees(&self) {
+        self.has_stranded_frees.store(true, Ordering::Relaxed);
+    }
+
+    /// Whether its plain streams may leave frees to a later fence, or else to a drain.
+    pub fn may_skip_fences(&self) -> bool {
+        self.options.oom_wait_ms > 0 && !self.has_stranded_frees.load(Ordering::Relaxed)
     }
 
     pub fn budget(&self) -> &Arc<Budget> {

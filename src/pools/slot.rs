@@ -7,8 +7,8 @@ use super::family::Figures;
 use super::pool::Pool;
 use crate::heap::{Heap, Idle, Order};
 use crate::order::ThreadId;
+use crate::policy::Readiness;
 use crate::policy::tuning::MISSES_PER_OWN_PAGE;
-use crate::policy::{HeapSlack, Readiness};
 use crate::stats::{Account, HasMembers, Member};
 use crate::units::{Span, StreamHandle};
 
@@ -43,9 +43,8 @@ pub struct Slot {
     predecessors: u64,
     key: HeapKey,
     reported: Figures,
-    slack: HeapSlack,
     /// Its count of allocations when another heap last took from it.
-    allocations_at_loss: u64,
+    allocations_at_loss: Option<u64>,
     misses: u32,
 }
 
@@ -85,8 +84,7 @@ impl Slot {
             predecessors: 0,
             key,
             reported: Figures::default(),
-            slack: HeapSlack::default(),
-            allocations_at_loss: 0,
+            allocations_at_loss: None,
             misses: 0,
         }
     }
@@ -173,31 +171,17 @@ impl Slot {
         self.is_listed_as_changed = false;
     }
 
-    /// Another heap is taking memory from it. Returns whether it has allocated since the last
-    /// time; if not, it has gone quiet and gives up its slack.
-    pub fn note_loss(&mut self) -> bool {
+    /// Another heap is taking memory from it. Unless that is the first time, it returns whether the
+    /// heap has allocated since the last.
+    pub fn note_loss(&mut self) -> Option<bool> {
         let allocations = self.counts().work().blocks;
-        let was_busy = std::mem::replace(&mut self.allocations_at_loss, allocations) != allocations;
-        if !was_busy {
-            self.slack = HeapSlack::default();
-        }
-        was_busy
+        self.allocations_at_loss.replace(allocations).map(|before| before != allocations)
     }
 
     /// Counts a miss. False if it is the heap's turn to get memory of its own.
     pub fn may_be_a_guest(&mut self) -> bool {
         self.misses = (self.misses + 1) % MISSES_PER_OWN_PAGE;
         self.misses != 0
-    }
-
-    /// Whether it has earned the right to hold `bytes` more, whatever its pool holds.
-    pub fn has_slack_for(&self, bytes: u64) -> bool {
-        self.extents().bytes() + bytes <= self.slack.bytes()
-    }
-
-    /// It is taking memory from others, after they took its own.
-    pub fn note_coming_back(&mut self) {
-        self.slack = self.slack.after_coming_back(self.counts().work().blocks);
     }
 
     /// It has been found to have no idle extent. Its next change lists it again.
@@ -240,10 +224,9 @@ impl Slot {
                 serving: u64::from(order != Order::Orphan),
                 held: self.extents().bytes(),
                 live: counts.live_bytes(),
-                active: counts.active_bytes(),
+                pending: self.pending().total_bytes(),
                 work: counts.work(),
                 awaiting_drain,
-                slack: if order == Order::Orphan { 0 } else { self.slack.bytes() },
             },
         }
     }
@@ -261,7 +244,8 @@ impl Slot {
 
     /// Whether time alone, with no call on the heap, could give it memory to hand on or end it.
     fn is_untidy(&self) -> bool {
-        let is_leftover = self.pool.is_released() && self.is_listed_as_donor;
+        let is_leftover =
+            self.pool.is_released() && self.is_listed_as_donor && self.strategy().has_pages();
         let awaits_graphs =
             self.order() == Order::Graph && (!self.pool.is_for_graphs() || self.pool.is_released());
         !self.pending().is_empty()

@@ -7,6 +7,7 @@ use super::ticket::{Endpoint, Ticket, random_id};
 use super::wire::{Channel, Listener, Offer};
 use crate::allocator::Allocator;
 use crate::device::{Device, Export};
+use crate::driver::system::BackgroundWork;
 use crate::error::{Error, ErrorKind, Result};
 
 /// After a failed accept, as when the process has no descriptor to spare.
@@ -50,10 +51,10 @@ fn serve(allocator: &Allocator, channel: &Channel) {
 fn answer(allocator: &Allocator, channel: &Channel) -> Result<()> {
     let (device, export) = find(allocator, &channel.receive_ticket()?)?;
     let Export { block, memory, .. } = export;
-    let allocation = export
-        .pages
-        .is_empty()
-        .then(|| device.while_exported(&export, |driver| driver.export_allocation(memory.start)));
+    let allocation = export.pages.is_empty().then(|| {
+        let _work = BackgroundWork::begin();
+        device.while_exported(&export, |driver| driver.export_allocation(memory.start))
+    });
     channel.send_offer(&Offer {
         offset: block.start - memory.start,
         block_len: block.len,
@@ -62,6 +63,7 @@ fn answer(allocator: &Allocator, channel: &Channel) -> Result<()> {
     })?;
     for page in &export.pages {
         channel.await_page_request()?;
+        let _work = BackgroundWork::begin();
         let fd = device.while_exported(&export, |driver| driver.export_page(page.handle))?;
         channel.send_page(page.len, &fd)?;
     }

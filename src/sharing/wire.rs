@@ -19,6 +19,7 @@ use rustix::process::geteuid;
 
 use super::ticket::{Endpoint, Ticket};
 use crate::driver::IpcHandle;
+use crate::driver::system::PrivateSocket;
 use crate::error::{Error, ErrorKind, Result};
 
 /// The other side may be stopped, or dead with its socket held open by a forked child.
@@ -81,13 +82,13 @@ fn socket_for(endpoint: Endpoint) -> rustix::io::Result<(OwnedFd, SocketAddrUnix
     Ok((socket, SocketAddrUnix::new_abstract_name(name.as_bytes())?))
 }
 
-pub struct Listener(OwnedFd);
+pub struct Listener(PrivateSocket);
 
 impl Listener {
     pub fn bind(endpoint: Endpoint) -> Result<Listener> {
-        let bind = |(socket, address)| {
+        let bind = |(socket, address): (OwnedFd, _)| {
             net::bind(&socket, &address)?;
-            net::listen(&socket, BACKLOG).map(|()| Listener(socket))
+            net::listen(&socket, BACKLOG).map(|()| Listener(PrivateSocket::from(socket)))
         };
         socket_for(endpoint).and_then(bind).map_err(|cause| system_error("listen", cause))
     }

@@ -6,7 +6,6 @@
 
 use std::ops::DerefMut;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
 
 use crossbeam_utils::CachePadded;
 
@@ -17,6 +16,7 @@ use crate::policy::tuning::{
     TRIES_FOR_EACH_LENDER,
 };
 use crate::sync::SpinLock;
+use crate::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
 use crate::units::SizeClass;
 
 pub struct Account {

@@ -6,7 +6,7 @@ use std::io::BufReader;
 use std::path::{Path, PathBuf};
 
 use tempfile::TempDir;
-use vralloc::device::FreeOrder;
+use vralloc::device::{FreeOrder, Trim};
 use vralloc::trace::{Call, Reader, Record};
 use vralloc::units::{MIB, StreamHandle};
 
@@ -39,7 +39,7 @@ fn every_sort_of_call_is_recorded_with_its_tag() {
     {
         rig.allocator.free(address, order).unwrap();
     }
-    rig.allocator.trim(rig.device(), MIB).unwrap();
+    rig.allocator.trim(rig.device(), Trim::to(MIB)).unwrap();
 
     let expected = [
         Call::Allocate { device, address: a, bytes: 1000, stream: LEGACY },

@@ -1,7 +1,7 @@
 //! The things that a random program does. Each does nothing where the rules would forbid it.
 
 use vralloc::allocator::{Placement, Target};
-use vralloc::device::{FreeOrder, PoolChoice};
+use vralloc::device::{FreeOrder, PoolChoice, Trim};
 use vralloc::options::Limit;
 use vralloc::units::{MIB, Span, StreamHandle};
 
@@ -93,7 +93,7 @@ impl Program<'_> {
         let Some(span) = self.allow(allocate()) else {
             if self.is_alone && !self.expects_failures {
                 self.sim.finish_all();
-                device.trim(None, 0).unwrap();
+                device.trim(None, Trim::to(0)).unwrap();
                 assert!(allocate().is_err(), "{bytes} bytes were refused, though they fit");
             }
             return None;
@@ -312,7 +312,7 @@ impl Program<'_> {
     fn trim(&mut self) -> Option<()> {
         let device = self.choices.pick(self.allocator.devices())?;
         let keep = self.choices.below(4) * 100 * MIB;
-        self.allow(device.trim(None, keep))
+        self.allow(device.trim(None, Trim::to(keep)))
     }
 
     fn set_limit(&mut self) -> Option<()> {
@@ -398,6 +398,6 @@ impl Program<'_> {
             block.other_users.clear();
         }
         // The allocator learns of a reset on its next slow path.
-        self.allocator.devices().try_for_each(|device| self.allow(device.trim(None, 0)))
+        self.allocator.devices().try_for_each(|device| self.allow(device.trim(None, Trim::to(0))))
     }
 }

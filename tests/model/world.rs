@@ -6,7 +6,7 @@ use std::sync::{Arc, LazyLock};
 
 use fastrand::Rng;
 use vralloc::allocator::{Allocator, Target};
-use vralloc::device::{Device, PoolId};
+use vralloc::device::{Device, PoolId, Trim};
 use vralloc::driver::sim::{GraphId, Sim};
 use vralloc::error::{ErrorKind, Result};
 use vralloc::options::{Options, Origin};
@@ -43,7 +43,7 @@ impl Machine {
         self.sim.fail_after(None);
         self.sim.finish_all();
         for device in self.allocator.devices() {
-            device.trim(None, 0).unwrap();
+            device.trim(None, Trim::to(0)).unwrap();
             let stats = device.stats();
             let left = [Gauge::Allocation, Gauge::ActiveBytes, Gauge::ReservedBytes];
             assert_eq!(left.map(|gauge| stats[gauge].current), [0; 3], "{}", device.id);

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use vralloc::allocator::Target;
+use vralloc::device::Trim;
 use vralloc::stats::Counter;
 use vralloc::units::{GIB, KIB, MIB, StreamHandle};
 
@@ -57,7 +58,8 @@ fn destroyed_graphs_leave_neither_memory_nor_heaps() {
         rig.sim.destroy_graph(graph);
         rig.sim.finish_all();
     }
-    assert!(rig.sim.peak_held_bytes(0) <= 64 * MIB && rig.gpu().heap_slots() <= 32);
+    let (held, heaps) = (rig.sim.peak_held_bytes(0), rig.gpu().heap_slots());
+    assert!(held <= 64 * MIB && heaps <= 32, "{held} bytes in {heaps} heaps");
     rig.assert_sound();
 }
 
@@ -127,7 +129,7 @@ fn a_trim_that_gives_up_counts_a_wait_even_if_its_first_look_took_all_its_time()
             std::thread::sleep(std::time::Duration::from_millis(260));
         }
     });
-    rig.gpu().trim(None, 0).unwrap();
+    rig.gpu().trim(None, Trim::to(0)).unwrap();
     assert_eq!((rig.gpu().reserved_bytes(), rig.gpu().stats()[Counter::HostWaits]), (64 * MIB, 1));
     rig.sim.hold(stream, false);
 }
@@ -145,7 +147,7 @@ fn a_late_free_does_not_hide_finished_ones_from_a_trim() {
     rig.sim.hold(stream, true);
     rig.sim.launch(stream, 1, small);
     rig.free(small);
-    rig.gpu().trim(None, 0).unwrap();
+    rig.gpu().trim(None, Trim::to(0)).unwrap();
     assert_eq!(rig.sim.held_bytes(0), 2 * MIB);
     rig.assert_sound();
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
 use vralloc::allocator::Allocator;
-use vralloc::device::FreeOrder;
+use vralloc::device::{FreeOrder, Trim};
 use vralloc::driver::sim::Sim;
 use vralloc::error::ErrorKind;
 use vralloc::options::Options;
@@ -48,14 +48,17 @@ fn a_free_straight_after_a_reset_touches_nothing_of_the_dead_context() {
 }
 
 #[test]
-fn no_stream_is_fenced_unasked_once_another_thread_has_announced_a_capture() {
+fn an_event_that_a_new_capture_has_swallowed_is_never_read() {
     let rig = Rig::new("");
-    rig.free(rig.allocate(32 * MIB, rig.attached_stream()));
-    // Its capture may begin between any check of the stream and the record that follows.
-    on_another_thread(|| rig.gpu().begin_capture());
-    rig.gpu().trim(None, 0).unwrap();
-    assert_eq!(rig.sim.calls().get("record"), None);
-    assert_eq!(rig.sim.held_bytes(0), 0);
+    let stream = rig.attached_stream();
+    rig.free(rig.allocate(32 * MIB, stream));
+    let sim = Arc::downgrade(&rig.sim);
+    rig.sim.observe_calls(move |call| {
+        (call == "record").then(|| sim.upgrade().unwrap().begin_capture(stream));
+    });
+    on_another_thread(|| rig.gpu().trim(None, Trim::to(0)).unwrap());
+    assert_eq!((rig.calls("record"), rig.sim.held_bytes(0)), (1, 32 * MIB));
+    rig.assert_sound();
 }
 
 #[test]
@@ -117,7 +120,7 @@ fn holes_of_a_sleeping_pool_do_not_count_as_memory_given_back() {
     rig.gpu().sleep(pool, false).unwrap();
     rig.free(block);
     rig.free(rig.allocate(64 * MIB, StreamHandle::LEGACY));
-    rig.gpu().trim(None, 0).unwrap();
+    rig.gpu().trim(None, Trim::to(0)).unwrap();
     assert_eq!(rig.sim.held_bytes(0), 0);
     rig.assert_sound();
 }
@@ -150,13 +153,13 @@ fn a_restore_keeps_the_pages_of_a_graph_that_only_used_the_pools_blocks() {
         }
         rig.allocator.restore_pool(pool, &[]).unwrap();
         rig.gpu().release_pool(pool).unwrap();
-        rig.gpu().trim(None, 0).unwrap();
+        rig.gpu().trim(None, Trim::to(0)).unwrap();
         rig.sim.launch_graph(graph, other);
         rig.assert_sound();
 
         rig.sim.finish_all();
         rig.sim.destroy_graph(graph);
-        rig.gpu().trim(None, 0).unwrap();
+        rig.gpu().trim(None, Trim::to(0)).unwrap();
         assert_eq!(rig.sim.held_bytes(0), 0);
     }
 }
@@ -214,7 +217,7 @@ fn a_free_that_races_with_a_detach_is_not_left_to_an_earlier_fence() {
         }
     });
     rig.gpu().detach(stream).unwrap();
-    rig.gpu().trim(None, 0).unwrap();
+    rig.gpu().trim(None, Trim::to(0)).unwrap();
     assert!(has_raced.load(SeqCst));
     rig.assert_sound();
 }
@@ -233,7 +236,7 @@ fn a_plain_streams_last_frees_never_make_the_caller_wait_without_bound() {
         rig.make_busy(Some(pool), stream);
         rig.gpu().release_pool(pool).unwrap();
     }
-    rig.gpu().trim(None, 0).unwrap();
+    rig.gpu().trim(None, Trim::to(0)).unwrap();
     assert!(!has_drained.load(SeqCst));
 }
 
@@ -264,7 +267,7 @@ fn a_trim_drains_for_a_plain_stream_only_if_that_can_bring_back_a_page_soon() {
         if is_known_busy {
             rig.free(block);
         }
-        rig.gpu().trim(None, 0).unwrap();
+        rig.gpu().trim(None, Trim::to(0)).unwrap();
         assert_eq!(rig.gpu().stats()[Counter::Drains], 0);
     }
 }

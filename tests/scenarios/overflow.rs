@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use vralloc::allocator::Placement;
-use vralloc::device::{FreeOrder, PoolChoice};
+use vralloc::device::{FreeOrder, PoolChoice, Trim};
 use vralloc::error::ErrorKind;
 use vralloc::options::Limit;
 use vralloc::stats::{Counter, Gauge, HostFigure};
@@ -44,7 +44,7 @@ fn after_the_spike_blocks_are_on_the_device_again_and_a_trim_empties_the_host() 
     for bytes in [KIB, 3 * MIB, 50 * MIB] {
         assert_eq!(on_host(&rig, rig.allocate(bytes, LEGACY)), 0);
     }
-    rig.gpu().trim(None, 0).unwrap();
+    rig.gpu().trim(None, Trim::to(0)).unwrap();
     assert_eq!(rig.sim.host_page_bytes(), 0);
     rig.assert_sound();
 }
@@ -202,12 +202,12 @@ fn a_graph_keeps_its_host_pages_until_it_is_gone() {
         rig.free(block);
     }
     rig.sim.end_capture(stream);
-    rig.gpu().trim(None, 0).unwrap();
+    rig.gpu().trim(None, Trim::to(0)).unwrap();
     rig.sim.launch_graph(graph, stream);
     assert_eq!(figures(&rig), [16, 34, 34]);
     rig.sim.destroy_graph(graph);
     rig.sim.finish_all();
-    rig.gpu().trim(None, 0).unwrap();
+    rig.gpu().trim(None, Trim::to(0)).unwrap();
     assert_eq!((figures(&rig), rig.sim.host_page_bytes()), ([0, 0, 34], 0));
     rig.assert_sound();
 }
@@ -248,6 +248,6 @@ fn a_released_pool_keeps_no_host_pages_however_late_they_come_back() {
     rig.sim.end_capture(stream);
     rig.gpu().release_pool(pool).unwrap();
     rig.sim.destroy_graph(graph);
-    rig.gpu().trim(None, 1).unwrap();
+    rig.gpu().trim(None, Trim::to(1)).unwrap();
     assert_eq!(rig.sim.host_page_bytes(), 0);
 }

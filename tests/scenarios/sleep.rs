@@ -1,5 +1,6 @@
 //! Pools that sleep on host pages.
 
+use vralloc::device::Trim;
 use vralloc::stats::{Gauge, HostFigure};
 use vralloc::units::{GIB, KIB, MIB, StreamHandle};
 
@@ -18,7 +19,7 @@ fn later_cycles_reuse_the_host_pages_though_the_pool_changes() {
         rig.gpu().sleep(pool, true).unwrap();
         let asleep = rig.gpu().stats()[HostFigure::AsleepBytes];
         rig.gpu().wake(pool).unwrap();
-        rig.gpu().trim(None, 1).unwrap();
+        rig.gpu().trim(None, Trim::to(1)).unwrap();
         (asleep, rig.calls("create_host_page"))
     };
     let (mut most, made) = cycle();
@@ -28,7 +29,7 @@ fn later_cycles_reuse_the_host_pages_though_the_pool_changes() {
         most = most.max(cycle().0);
     }
     assert!(rig.sim.host_page_bytes() < most + most / 8);
-    rig.gpu().trim(Some(pool), 0).unwrap();
+    rig.gpu().trim(Some(pool), Trim::to(0)).unwrap();
     assert_eq!(rig.sim.host_page_bytes(), 0);
     rig.assert_sound();
 }
@@ -75,7 +76,7 @@ fn discarding_takes_no_host_memory_and_a_block_freed_asleep_gives_its_own_back()
     rig.gpu().sleep(kept, true).unwrap();
     assert_eq!(rig.sim.host_page_bytes(), GIB);
     rig.free(block);
-    rig.gpu().trim(None, 0).unwrap();
+    rig.gpu().trim(None, Trim::to(0)).unwrap();
     assert_eq!(rig.sim.host_page_bytes(), 0);
     rig.assert_sound();
 }

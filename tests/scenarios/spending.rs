@@ -1,5 +1,6 @@
 //! A pool spends memory to save time while the card has room, and is tight when it has not.
 
+use vralloc::device::Trim;
 use vralloc::units::{GIB, KIB, MIB, Span, StreamHandle};
 
 use crate::rig::Rig;
@@ -104,18 +105,20 @@ fn a_busy_plain_stream_records_few_events_and_a_trim_still_returns_everything() 
     for is_destroyed in [false, true] {
         let rig = Rig::roomy("");
         let stream = rig.sim.create_stream(0);
+        let kept = rig.allocate(8 * MIB, stream);
         for round in 0..10_001 {
             let block = rig.allocate(4 * KIB, stream);
             rig.sim.launch(stream, round, block);
             rig.free(block);
         }
         assert!(calls(&rig, "record") < 1000);
+        rig.free(kept);
         if is_destroyed {
             rig.sim.destroy_stream(stream);
         }
         rig.sim.finish_all();
-        rig.gpu().trim(None, 0).unwrap();
-        assert_eq!(rig.sim.held_bytes(0), 0);
+        rig.gpu().trim(None, Trim::to(0)).unwrap();
+        assert_eq!((rig.sim.held_bytes(0), calls(&rig, "drain")), (0, 0));
         rig.assert_sound();
     }
 }
@@ -127,7 +130,7 @@ fn a_job_that_trims_at_every_step_refills_with_fewer_pages() {
         let before = calls(&rig, "create_page");
         let blocks = [100 * MIB; 40].map(|bytes| rig.allocate(bytes, StreamHandle::LEGACY));
         blocks.into_iter().for_each(|block| rig.free(block));
-        rig.gpu().trim(None, 0).unwrap();
+        rig.gpu().trim(None, Trim::to(0)).unwrap();
         calls(&rig, "create_page") - before
     };
     let pages: Vec<u64> = (0..5).map(step).collect();

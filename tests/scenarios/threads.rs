@@ -3,6 +3,7 @@
 use std::sync::{Mutex, mpsc};
 use std::time::Duration;
 
+use vralloc::device::Trim;
 use vralloc::units::{GIB, KIB, MIB, StreamHandle};
 
 use crate::rig::Rig;
@@ -54,7 +55,7 @@ fn threads_that_fit_under_a_limit_together_never_run_out() {
 fn an_allocation_waits_for_memory_that_a_trim_is_giving_back() {
     let rig = Rig::roomy("limit:256MiB");
     rig.free(rig.allocate(200 * MIB, StreamHandle::LEGACY));
-    let trim = || rig.gpu().trim(None, 0).unwrap();
+    let trim = || rig.gpu().trim(None, Trim::to(0)).unwrap();
     let allocate = || rig.free(rig.allocate(200 * MIB, StreamHandle::LEGACY));
     assert!(!beside_a_stalled(&rig, "unmap", Duration::from_millis(200), trim, allocate));
     rig.assert_sound();
@@ -78,6 +79,7 @@ fn a_slow_fence_holds_up_no_other_call_even_on_its_stream() {
 fn one_threads_growth_does_not_hold_up_anothers() {
     let rig = Rig::roomy("");
     let streams = [rig.attached_stream(), rig.attached_stream()];
+    rig.gpu().default_pool().unwrap();
     let huge = || _ = rig.allocate(20 * GIB, streams[0]);
     let small = || streams.into_iter().for_each(|stream| rig.free(rig.allocate(4 * KIB, stream)));
     assert!(beside_a_stalled(&rig, "map", FOREVER, huge, small));
@@ -109,7 +111,7 @@ fn no_old_mapping_is_removed_while_another_thread_moves_pages() {
     let moving = || _ = rig.allocate_in(pools[1], 128 * MIB, stream);
     let unmapping = || {
         rig.sim.finish_all();
-        rig.gpu().trim(Some(pool), 0).unwrap();
+        rig.gpu().trim(Some(pool), Trim::to(0)).unwrap();
     };
     assert!(!beside_a_stalled(&rig, "grant_access", Duration::from_millis(200), moving, unmapping));
     assert!(unmaps() > before);

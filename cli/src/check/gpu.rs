@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use vralloc::allocator::{Allocator, Placement, Target};
-use vralloc::device::{Device, FreeOrder, PoolChoice, PoolId, RangeState};
+use vralloc::device::{Device, FreeOrder, PoolChoice, PoolId, RangeState, Trim};
 use vralloc::driver::queue::Queue;
 use vralloc::driver::{ContextHandle, Driver, Transfer};
 use vralloc::error;
@@ -116,7 +116,7 @@ impl Gpu {
 
     /// Gives back the pool's idle memory, and returns what it still holds.
     pub fn trim(&self, pool: PoolId) -> Result<u64> {
-        self.with_driver(|_| self.device.trim(Some(pool), 0))?;
+        self.with_driver(|_| self.device.trim(Some(pool), Trim::to(0)))?;
         self.held(pool)
     }
 

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 use vralloc::allocator::{self, Allocator};
-use vralloc::device::{Device, FreeOrder};
+use vralloc::device::{Device, FreeOrder, Trim};
 use vralloc::diagnostics::snapshot_format;
 use vralloc::driver::sim::Sim;
 use vralloc::driver::{Driver, Entered};
@@ -165,7 +165,7 @@ impl<'a> Player<'a> {
                 }
             }
             Action::Wait { only_for } => self.gpu.lag.iter_mut().for_each(|lag| lag.wait(only_for)),
-            Action::Trim { keep_bytes } => self.device()?.trim(None, keep_bytes)?,
+            Action::Trim { keep_bytes } => self.device()?.trim(None, Trim::to(keep_bytes))?,
             Action::Step => {}
         }
         Ok(())

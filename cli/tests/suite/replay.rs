@@ -162,7 +162,7 @@ fn memory_used_on_another_stream_is_not_free_until_the_gpu_catches_up() {
     // Two calls a round.
     assert!((15..=25).contains(&held("40")), "{}", held("40"));
 
-    let waiting = replay(&["--lag", "40", path(&file)]);
+    let waiting = replay(&["--options", "prefer:memory", "--lag", "40", path(&file)]);
     assert!(
         number(&waiting, "stream_waits") > 0 && number(&waiting, "peak_held_bytes") < 640 * MIB
     );

@@ -3,10 +3,10 @@
 //! Between GPUs that are not peers, the driver takes a copy of plain allocations through the host by
 //! itself. For pages it does so only if the call names both contexts, so we make that call instead.
 
-use super::driver;
+use super::driver::{self, Cuda};
 use crate::hook::hooks;
-use crate::pools;
 use crate::vendor::{Context, Status, or_per_thread};
+use crate::{pools, wait};
 
 const LEGACY_STREAM: usize = 0;
 
@@ -20,11 +20,18 @@ fn distant_contexts(to: usize, from: usize) -> Option<(Context, Context)> {
     (to.device != from.device && !driver::are_peers(to.device, from.device)).then_some((to, from))
 }
 
+fn note_copy(ends: [usize; 2], stream: usize) {
+    if wait::has_seen_several_gpus() {
+        wait::note_copy(&Cuda, ends, stream);
+    }
+}
+
 /// A copy between GPUs never blocks the host, so the forms without a stream need no wait.
 fn copy(
     (to, from, bytes, stream): (usize, usize, usize, usize),
     forward: impl FnOnce() -> Status,
 ) -> Status {
+    note_copy([to, from], stream);
     match pools::has_pages_on_several_gpus().then(|| distant_contexts(to, from)).flatten() {
         Some((of_to, of_from)) => driver::copy_peer((to, of_to), (from, of_from), bytes, stream),
         None => forward(),
@@ -58,5 +65,29 @@ hooks! { crate::cuda::driver::LIBRARY;
     fn cuMemcpyDtoDAsync_v2_ptsz(to: usize, from: usize, bytes: usize, stream: usize) since 7000
     => |forward| {
         copy((to, from, bytes, or_per_thread(stream)), || forward(to, from, bytes, stream))
+    };
+    fn cuMemcpyPeer(
+        to: usize, of_to: usize, from: usize, of_from: usize, bytes: usize
+    ) since 4000 => |forward| {
+        note_copy([to, from], LEGACY_STREAM);
+        forward(to, of_to, from, of_from, bytes)
+    };
+    fn cuMemcpyPeer_ptds(
+        to: usize, of_to: usize, from: usize, of_from: usize, bytes: usize
+    ) since 7000 => |forward| {
+        note_copy([to, from], or_per_thread(0));
+        forward(to, of_to, from, of_from, bytes)
+    };
+    fn cuMemcpyPeerAsync(
+        to: usize, of_to: usize, from: usize, of_from: usize, bytes: usize, stream: usize
+    ) since 4000 => |forward| {
+        note_copy([to, from], stream);
+        forward(to, of_to, from, of_from, bytes, stream)
+    };
+    fn cuMemcpyPeerAsync_ptsz(
+        to: usize, of_to: usize, from: usize, of_from: usize, bytes: usize, stream: usize
+    ) since 7000 => |forward| {
+        note_copy([to, from], or_per_thread(stream));
+        forward(to, of_to, from, of_from, bytes, stream)
     };
 }

@@ -1,13 +1,17 @@
 //! The calls that we make to the CUDA driver.
 
 use crate::linker::Library;
-use crate::vendor::{Context, Memory, SUCCESS, Status, Vendor, imports, is_default_stream};
-use crate::{allocator, wait};
+use crate::vendor::{
+    Context, Memory, SUCCESS, Status, StreamCalls, Vendor, imports, is_default_stream,
+};
+use crate::{allocator, capture, wait};
 
 pub static LIBRARY: Library = Library::new("libcuda.so");
 
 /// The first with `cuCtxGetId`.
 const OLDEST_VERSION: i32 = 12000;
+/// The latest whose ways to begin a capture are all hooked.
+const NEWEST_VERSION: i32 = 13050;
 const INVALID_CONTEXT: Status = 201;
 const CONTEXT_IS_DESTROYED: Status = 709;
 const EVENT_DISABLE_TIMING: u32 = 2;
@@ -29,7 +33,10 @@ imports! { LIBRARY;
     fn cuEventQuery(event: usize);
     fn cuEventDestroy_v2(event: usize);
     fn cuStreamGetCtx(stream: usize, context: &mut usize);
-    fn cuStreamSynchronize(stream: usize);
+    fn cuEventRecord(event: usize, stream: usize);
+    fn cuStreamCreate(stream: &mut usize, flags: u32);
+    fn cuStreamDestroy_v2(stream: usize);
+    fn cuStreamWaitEvent(stream: usize, event: usize, flags: u32);
     fn cuStreamIsCapturing(stream: usize, status: &mut u32);
     fn cuThreadExchangeStreamCaptureMode(mode: &mut u32);
     fn cuDeviceCanAccessPeer(can: &mut i32, device: i32, peer: i32);
@@ -115,6 +122,9 @@ impl Vendor for Cuda {
             let (major, minor) = (version / 1000, version % 1000 / 10);
             return Err(format!("the driver is for CUDA {major}.{minor}, and 12.0 is needed"));
         }
+        if version > NEWEST_VERSION {
+            capture::note_unseen_ways(self);
+        }
         Ok(())
     }
 
@@ -153,8 +163,16 @@ impl Vendor for Cuda {
         cuCtxSynchronize()
     }
 
-    fn synchronize_stream(&self, stream: usize) -> Status {
-        cuStreamSynchronize(stream)
+    fn with_stream_behind(&self, stream: usize, action: &mut dyn FnMut(usize)) -> Status {
+        let calls = StreamCalls {
+            create_stream: cuStreamCreate,
+            destroy_stream: cuStreamDestroy_v2,
+            create_event: cuEventCreate,
+            destroy_event: cuEventDestroy_v2,
+            record: cuEventRecord,
+            wait: cuStreamWaitEvent,
+        };
+        calls.with_stream_behind(stream, action)
     }
 
     fn is_idle(&self, context: Context) -> bool {

@@ -2,9 +2,10 @@
 
 use std::ffi::{CStr, c_char};
 
+use super::driver::Cuda;
 use crate::hook::{Hook, hooks};
-use crate::process;
 use crate::vendor::{SUCCESS, Status};
+use crate::{capture, process};
 
 const LEGACY_STREAM: u64 = 1;
 const PER_THREAD_STREAM: u64 = 2;
@@ -67,10 +68,17 @@ unsafe fn substitute(
     let forms = super::hooks().filter(|hook| is_form_of(hook, name.to_bytes()));
     if let Some(hook) = forms.filter(is_answer).max_by_key(|hook| hook.since) {
         *out = (hook.address)();
+    } else if begins_a_capture(name.to_bytes()) {
+        capture::note_unseen_ways(&Cuda);
     } else if version >= FIRST_WIDE_VERSION && is_essential(name.to_bytes(), version) {
         process::give_up(&format!("{name:?} has an unknown form in CUDA {version}"));
     }
     status
+}
+
+fn begins_a_capture(name: &[u8]) -> bool {
+    let name = String::from_utf8_lossy(name).to_ascii_lowercase();
+    name.contains("begin") && name.contains("capture")
 }
 
 /// Whether missing a call of it could break the program.

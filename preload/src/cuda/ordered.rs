@@ -1,11 +1,11 @@
 //! The CUDA calls that allocate in stream order, manage memory pools, or let those give memory back.
 
 use super::driver::Cuda;
-use crate::cache;
 use crate::hook::hooks;
 use crate::ordered::settings::{self, Access, PoolProperties};
-use crate::ordered::{self, after_wait, arguments};
+use crate::ordered::{self, after_device_wait, after_wait, arguments};
 use crate::vendor::or_per_thread;
+use crate::{cache, capture};
 
 type Out<'a> = Option<&'a mut usize>;
 
@@ -54,11 +54,11 @@ hooks! { crate::cuda::driver::LIBRARY;
 
     fn cuStreamDestroy_v2(stream: usize) since 4000 => |forward| {
         ordered::forget_streams(Some(stream));
-        forward(stream)
+        capture::destroy_stream(&Cuda, stream, || forward(stream))
     };
     fn cuStreamSynchronize(stream: usize) since 2000 => |forward| after_wait(forward(stream));
     fn cuStreamSynchronize_ptsz(stream: usize) since 7000 => |forward| after_wait(forward(stream));
     fn cuEventSynchronize(event: usize) since 2000 => |forward| after_wait(forward(event));
-    fn cuCtxSynchronize() since 2000 => |forward| after_wait(forward());
-    fn cuCtxSynchronize_v2(context: usize) since 13000 => |forward| after_wait(forward(context));
+    fn cuCtxSynchronize() since 2000 => |forward| after_device_wait(forward());
+    fn cuCtxSynchronize_v2(context: usize) since 13000 => |forward| after_device_wait(forward(context));
 }

@@ -64,13 +64,13 @@ hooks! { crate::cuda::driver::LIBRARY;
         capture::begin(&Cuda, stream, || forward(stream))
     };
     fn cuStreamBeginCapture_ptsz(stream: usize) since 10000 => |forward| {
-        capture::begin(&Cuda, stream, || forward(stream))
+        capture::begin(&Cuda, or_per_thread(stream), || forward(stream))
     };
     fn cuStreamBeginCapture_v2(stream: usize, mode: usize) since 10010 => |forward| {
         capture::begin(&Cuda, stream, || forward(stream, mode))
     };
     fn cuStreamBeginCapture_v2_ptsz(stream: usize, mode: usize) since 10010 => |forward| {
-        capture::begin(&Cuda, stream, || forward(stream, mode))
+        capture::begin(&Cuda, or_per_thread(stream), || forward(stream, mode))
     };
     fn cuStreamBeginCaptureToGraph(
         stream: usize, graph: usize, nodes: usize, edges: usize, count: usize, mode: usize
@@ -80,7 +80,29 @@ hooks! { crate::cuda::driver::LIBRARY;
     fn cuStreamBeginCaptureToGraph_ptsz(
         stream: usize, graph: usize, nodes: usize, edges: usize, count: usize, mode: usize
     ) since 12030 => |forward| {
-        capture::begin(&Cuda, stream, || forward(stream, graph, nodes, edges, count, mode))
+        capture::begin(&Cuda, or_per_thread(stream), || forward(stream, graph, nodes, edges, count, mode))
+    };
+    fn cuStreamBeginRecaptureToGraph(
+        stream: usize, mode: usize, graph: usize, callback: usize, data: usize
+    ) since 13030 => |forward| {
+        capture::begin(&Cuda, stream, || forward(stream, mode, graph, callback, data))
+    };
+    fn cuStreamBeginCaptureToCig(stream: usize, parameters: usize) since 13020 => |forward| {
+        capture::begin(&Cuda, stream, || forward(stream, parameters))
+    };
+    fn cuStreamEndCaptureToCig(stream: usize) since 13020 => |forward| {
+        capture::end(&Cuda, stream, || forward(stream))
+    };
+    fn cuStreamBeginRecaptureToGraph_ptsz(
+        stream: usize, mode: usize, graph: usize, callback: usize, data: usize
+    ) since 13030 => |forward| {
+        capture::begin(&Cuda, or_per_thread(stream), || forward(stream, mode, graph, callback, data))
+    };
+    fn cuStreamBeginCaptureToCig_ptsz(stream: usize, parameters: usize) since 13020 => |forward| {
+        capture::begin(&Cuda, or_per_thread(stream), || forward(stream, parameters))
+    };
+    fn cuStreamEndCaptureToCig_ptsz(stream: usize) since 13020 => |forward| {
+        capture::end(&Cuda, or_per_thread(stream), || forward(stream))
     };
     fn cuStreamEndCapture(stream: usize, graph: usize) since 10000 => |forward| {
         capture::end(&Cuda, stream, || forward(stream, graph))

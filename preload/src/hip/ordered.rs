@@ -1,10 +1,10 @@
 //! The HIP calls that allocate in stream order, manage memory pools, or let those give memory back.
 
 use super::runtime::Hip;
-use crate::cache;
 use crate::hook::hooks;
 use crate::ordered::settings::{self, Access, PoolProperties};
-use crate::ordered::{self, after_wait, arguments};
+use crate::ordered::{self, after_device_wait, after_wait, arguments};
+use crate::{cache, capture};
 
 type Out<'a> = Option<&'a mut usize>;
 
@@ -40,10 +40,10 @@ hooks! { crate::hip::runtime::LIBRARY;
 
     fn hipStreamDestroy(stream: usize) => |forward| {
         ordered::forget_streams(Some(stream));
-        forward(stream)
+        capture::destroy_stream(&Hip, stream, || forward(stream))
     };
     fn hipStreamSynchronize(stream: usize) => |forward| after_wait(forward(stream));
     fn hipStreamSynchronize_spt(stream: usize) => |forward| after_wait(forward(stream));
     fn hipEventSynchronize(event: usize) => |forward| after_wait(forward(event));
-    fn hipDeviceSynchronize() => |forward| after_wait(forward());
+    fn hipDeviceSynchronize() => |forward| after_device_wait(forward());
 }

@@ -2,7 +2,9 @@
 
 use crate::allocator;
 use crate::linker::Library;
-use crate::vendor::{Context, Memory, SUCCESS, Status, Vendor, imports, is_default_stream};
+use crate::vendor::{
+    Context, Memory, SUCCESS, Status, StreamCalls, Vendor, imports, is_default_stream,
+};
 
 pub static LIBRARY: Library = Library::new("libamdhip64");
 
@@ -11,7 +13,12 @@ imports! { LIBRARY;
     fn hipSetDevice(device: i32);
     fn hipDeviceSynchronize();
     fn hipStreamGetDevice(stream: usize, device: &mut i32);
-    fn hipStreamSynchronize(stream: usize);
+    fn hipStreamCreateWithFlags(stream: &mut usize, flags: u32);
+    fn hipStreamDestroy(stream: usize);
+    fn hipStreamWaitEvent(stream: usize, event: usize, flags: u32);
+    fn hipEventCreateWithFlags(event: &mut usize, flags: u32);
+    fn hipEventDestroy(event: usize);
+    fn hipEventRecord(event: usize, stream: usize);
     fn hipStreamIsCapturing(stream: usize, status: &mut u32);
     fn hipThreadExchangeStreamCaptureMode(mode: &mut u32);
     fn hipDeviceGetDefaultMemPool(pool: &mut usize, device: i32);
@@ -73,8 +80,16 @@ impl Vendor for Hip {
         hipDeviceSynchronize()
     }
 
-    fn synchronize_stream(&self, stream: usize) -> Status {
-        hipStreamSynchronize(stream)
+    fn with_stream_behind(&self, stream: usize, action: &mut dyn FnMut(usize)) -> Status {
+        let calls = StreamCalls {
+            create_stream: hipStreamCreateWithFlags,
+            destroy_stream: hipStreamDestroy,
+            create_event: hipEventCreateWithFlags,
+            destroy_event: hipEventDestroy,
+            record: hipEventRecord,
+            wait: hipStreamWaitEvent,
+        };
+        calls.with_stream_behind(stream, action)
     }
 
     /// HIP cannot tell without waiting.

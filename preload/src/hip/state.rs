@@ -10,7 +10,7 @@ hooks! { crate::hip::runtime::LIBRARY;
         capture::begin(&Hip, stream, || forward(stream, mode))
     };
     fn hipStreamBeginCapture_spt(stream: usize, mode: usize) => |forward| {
-        capture::begin(&Hip, stream, || forward(stream, mode))
+        capture::begin(&Hip, or_per_thread(stream), || forward(stream, mode))
     };
     fn hipStreamBeginCaptureToGraph(
         stream: usize, graph: usize, nodes: usize, edges: usize, count: usize, mode: usize
@@ -30,6 +30,13 @@ hooks! { crate::hip::runtime::LIBRARY;
             wait::note_peer(&Hip, owner);
         }
         status
+    };
+
+    fn hipMemcpyPeerAsync(
+        to: usize, to_device: usize, from: usize, from_device: usize, bytes: usize, stream: usize
+    ) => |forward| {
+        wait::note_copy(&Hip, [to, from], stream);
+        forward(to, to_device, from, from_device, bytes, stream)
     };
 
     fn hipDeviceReset() => |forward| {

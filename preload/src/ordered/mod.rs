@@ -15,10 +15,10 @@ mod table;
 use std::sync::Arc;
 
 use self::pool::OrderedPool;
-use crate::allocator::{Allocator, Device, NO_STREAM, Range, VRALLOC_OK, VRALLOC_OUT_OF_MEMORY};
+use crate::allocator::{Allocator, Device, Range, VRALLOC_OK, VRALLOC_OUT_OF_MEMORY};
 use crate::summary::Usage;
 use crate::vendor::{STRAY_ADDRESS, SUCCESS, Status, Vendor, is_default_stream};
-use crate::{blocks, capture, process};
+use crate::{blocks, buffer_ids, process};
 
 pub enum Refusal {
     OutOfMemory,
@@ -40,21 +40,13 @@ impl OrderedBlock {
     pub fn pool_handle(&self) -> usize {
         self.pool.as_ref().map_or(0, |&(handle, _)| handle)
     }
-
-    fn has_lasting_stream(&self) -> bool {
-        let stream = self.range.stream as usize;
-        is_default_stream(stream) || table::lock().is_attached(stream)
-    }
-
-    pub fn anchor(&self) {
-        self.pool.iter().for_each(|(_, pool)| pool.anchor(&self.range));
-    }
 }
 
-/// A graph's allocations and frees are nodes of it, which only the driver can make.
+/// A graph's allocations and frees are nodes of it, which only the driver can make. The stream is
+/// asked, since a capture may have begun in a way that we do not see.
 #[inline]
 fn may_be_captured(vendor: &dyn Vendor, stream: usize) -> bool {
-    capture::is_under_way() && vendor.capture_status(stream) != Some(false)
+    vendor.capture_status(stream) != Some(false)
 }
 
 #[inline]
@@ -84,7 +76,10 @@ pub fn free_quickly(vendor: &dyn Vendor, address: usize, stream: usize) -> bool 
             && !blocks::may_be_plain(address)
             && !may_be_captured(vendor, stream)
             && !is_another_gpus_default(allocator, vendor, address, stream)
-            && (allocator.free_on)(address, stream) == VRALLOC_OK
+            && {
+                buffer_ids::forget(address);
+                (allocator.free_on)(address, stream) == VRALLOC_OK
+            }
     })
 }
 
@@ -116,18 +111,19 @@ pub fn free(
     let Some(allocator) = table::allocator().filter(|_| is_valid) else {
         return forward(STRAY_ADDRESS);
     };
-    let freed = match stream {
+    buffer_ids::forget(address);
+    let mut freed = VRALLOC_OK;
+    match stream {
         Some(stream) if is_another_gpus_default(allocator, vendor, address, stream) => {
-            match vendor.synchronize_relaxed(stream) {
-                SUCCESS => (allocator.free_idle)(address),
+            let mut free = |behind| freed = (allocator.free_on)(address, behind);
+            match vendor.with_stream_behind(stream, &mut free) {
+                SUCCESS => {}
                 status => return status,
             }
         }
-        Some(stream) => (allocator.free_on)(address, stream),
-        // The block's own stream may still be using the memory for an earlier block.
-        None if block.has_lasting_stream() => (allocator.free)(address),
-        None => (allocator.free_on)(address, NO_STREAM),
-    };
+        Some(stream) => freed = (allocator.free_on)(address, stream),
+        None => freed = (allocator.free_cached)(address),
+    }
     if freed == VRALLOC_OK { SUCCESS } else { forward(STRAY_ADDRESS) }
 }
 
@@ -154,11 +150,22 @@ pub fn is_in_segment(address: usize) -> bool {
     pools().iter().any(|(pool, _)| pool.has_segment_under(address))
 }
 
-/// Follows a wait for a stream, an event or the device, which is when pools give memory back.
+/// Follows a wait for a stream or an event, which is when pools give memory back. Those without pages
+/// do not, since that would be a wait for the whole device.
 pub fn after_wait(status: Status) -> Status {
-    for (pool, threshold) in pools().iter().filter(|_| status == SUCCESS) {
+    release_after(status, OrderedPool::has_pages)
+}
+
+pub fn after_device_wait(status: Status) -> Status {
+    release_after(status, |_| true)
+}
+
+fn release_after(status: Status, may_release: impl Fn(&OrderedPool) -> bool) -> Status {
+    for (pool, threshold) in
+        pools().iter().filter(|(pool, _)| status == SUCCESS && may_release(pool))
+    {
         match threshold {
-            Some(bytes) => pool.trim(*bytes as usize),
+            Some(bytes) => pool.allocator.trim_below(pool.id, *bytes as usize),
             None => pool.trim_to_cache(),
         }
     }

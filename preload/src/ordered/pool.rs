@@ -6,8 +6,7 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::looks::Looks;
-use crate::allocator::{self, Allocator, Device, Range, Stats, VRALLOC_RESET_PEAKS};
-use crate::anchors::Anchors;
+use crate::allocator::{self, Allocator, Device, Stats, VRALLOC_RESET_PEAKS};
 use crate::fullness::Fullness;
 use crate::options::Options;
 use crate::vendor::Vendor;
@@ -30,7 +29,7 @@ pub struct OrderedPool {
     fullness: Fullness,
     /// The allocator resets both peaks at once, so the other one is kept here.
     earlier_peaks: [AtomicU64; 2],
-    anchors: Anchors,
+    has_pages: bool,
     looks: Looks,
 }
 
@@ -45,23 +44,21 @@ impl OrderedPool {
         let (allocator, device) = (vendor.allocator(index)?, Device { kind: vendor.kind(), index });
         let memory = allocator.memory(device).ok_or_else(|| allocator.error())?;
         let fullness = Fullness::new(memory);
-        // The driver makes one stream wait for another only when memory is short, and never blocks.
-        let mut settings = format!(
-            "strategy:auto,cache:none,no_stream_fence:event,wait_slack:{}",
-            fullness.small_share()
-        );
+        let mut settings = String::from("strategy:auto,cache:none,no_stream_fence:event");
         if (1..memory.total).contains(&most) {
             // The program counts on running out there.
             settings += &format!(",limit:{},overflow:none", most.next_multiple_of(DRIVER_STEP));
         }
+        let id = allocator.create_pool(device, &settings)?;
         Ok(Self {
             allocator,
             device,
-            id: allocator.create_pool(device, &settings)?,
+            id,
             cache_bytes: options.cache_bytes.map_or(fullness.small_share(), |bytes| bytes as usize),
             fullness,
             earlier_peaks: Default::default(),
-            anchors: Anchors::default(),
+            has_pages: vendor.kind() == allocator::VRALLOC_CUDA
+                && !allocator.stats(id).strategy_fallback,
             looks: Looks::new(),
         })
     }
@@ -70,11 +67,12 @@ impl OrderedPool {
         self.allocator.stats(self.id)
     }
 
+    pub fn has_pages(&self) -> bool {
+        self.has_pages
+    }
+
     pub fn has_segment_under(&self, address: usize) -> bool {
-        let stats = self.stats();
-        stats.page_maps == 0
-            && stats.reserved_bytes.current > 0
-            && self.allocator.holds(self.device, self.id, address)
+        !self.has_pages && self.allocator.holds(self.device, self.id, address)
     }
 
     /// Now, and at its highest.
@@ -99,11 +97,6 @@ impl OrderedPool {
         self.earlier_peaks[quantity as usize].store(0, Relaxed);
     }
 
-    /// Like the driver's trim, it waits for no queued work.
-    pub fn trim(&self, keep: usize) {
-        (self.allocator.pool_trim_finished)(self.id, keep);
-    }
-
     /// Follows a wait, after which the driver would give back all that is idle, and pay for it at the
     /// next allocation.
     pub fn trim_to_cache(&self) {
@@ -122,7 +115,8 @@ impl OrderedPool {
                 0
             };
             if excess > 0 {
-                self.trim((stats.reserved_bytes.current as usize).saturating_sub(excess));
+                let keep = (stats.reserved_bytes.current as usize).saturating_sub(excess);
+                self.allocator.trim_below(self.id, keep);
             }
             stats.num_device_free
         });
@@ -132,13 +126,9 @@ impl OrderedPool {
     pub fn give_back(&self) -> bool {
         let has_cache = self.allocator.reclaimable_bytes(self.id) != 0;
         if has_cache {
-            (self.allocator.pool_trim)(self.id, 1);
+            self.allocator.empty(self.id);
         }
         has_cache
-    }
-
-    pub fn anchor(&self, block: &Range) {
-        self.anchors.add(self.allocator, block.ptr as usize, block.size);
     }
 
     /// No work uses them.
@@ -152,7 +142,6 @@ impl OrderedPool {
 
     /// Its live blocks stay valid.
     pub fn release(&self) {
-        self.anchors.remove_all(self.allocator);
         (self.allocator.pool_release)(self.id);
     }
 }

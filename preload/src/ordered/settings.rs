@@ -88,7 +88,7 @@ pub fn attribute_set(handle: usize, attribute: u32, value: impl FnOnce(usize) ->
         (RELEASE_THRESHOLD, _) => entry.threshold = Some(value(size_of::<u64>())),
         (RESERVED_HIGH, Some(pool)) => pool.reset_peak(Quantity::Reserved),
         (USED_HIGH, Some(pool)) => pool.reset_peak(Quantity::Used),
-        // The allocator may make one stream wait for another.
+        // On a full card the allocator makes one stream wait for another.
         (ALLOW_INTERNAL_DEPENDENCIES, _) => {
             entry.is_left_to_driver = value(size_of::<i32>()) == 0;
             table.void_routes();
@@ -111,7 +111,7 @@ pub fn our_part(handle: usize, attribute: u32) -> Option<u64> {
 
 pub fn trim(handle: usize, keep: usize, status: Status) -> Status {
     let pool = (status == SUCCESS).then(|| table::lock().entry(handle).serving.clone());
-    pool.flatten().inspect(|pool| pool.trim(keep));
+    pool.flatten().inspect(|pool| pool.allocator.trim(pool.id, keep));
     status
 }
 

@@ -131,10 +131,6 @@ impl Table {
         pools
     }
 
-    pub fn is_attached(&self, stream: usize) -> bool {
-        self.attached.contains_key(&stream)
-    }
-
     pub fn was_released(&self, id: u64) -> bool {
         self.released.contains(&id)
     }

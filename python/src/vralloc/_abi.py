@@ -11,6 +11,7 @@ NO_STREAM = SIZE_MAX
 RESET_PEAKS, RESET_TOTALS = 1, 2
 SLEEP_DISCARD = 1
 RANGE_FREE = 3
+TRIM_WAIT = 1
 
 
 class Growable(ctypes.Structure):
@@ -103,8 +104,10 @@ FALLIBLE: dict[str, tuple[Any, ...]] = {
     "allocate": (Device, c_size_t, c_void_p, POINTER(Block)),
     "allocate_with": (Device, c_size_t, c_void_p, POINTER(Request), POINTER(Block)),
     "free": (c_void_p,),
+    "free_cached": (c_void_p,),
     "free_on": (c_void_p, c_void_p),
     "trim": (Device, c_size_t),
+    "trim_with": (Device, c_uint64, c_size_t, c_uint32),
     "pointer_query": (c_void_p, POINTER(Range)),
     "ranges_visit": (Device, RangeVisitor, c_void_p),
     "device_count": (c_int32, POINTER(c_int32)),

@@ -196,18 +196,14 @@ fn take_idle_pages(
 ) -> Result<()> {
     let has_enough = |found: &mut Found| total_len(found) >= missing;
     let mut found = survey(attempt, attempt.need().class, attempt.tolerance(), missing, has_enough);
-    let free_of_waits = found.iter().filter(|(_, idle)| idle.readiness <= Readiness::InOrder);
-    let costs_a_wait = free_of_waits.clone().count() < found.len()
-        && free_of_waits.map(|(_, idle)| idle.span.len).sum::<u64>() < missing;
-    if found.is_empty() || attempt.try_raise(missing, costs_a_wait) {
+    if found.is_empty() || attempt.try_raise(missing) {
         return Ok(());
     }
-    attempt.note_reshuffle();
     // Emptying a hole strands its partly used pages, so those with the least of them go first.
     found.sort_by_key(|(_, idle)| {
         (idle.readiness.max(Readiness::InOrder), idle.around.len - idle.span.len)
     });
-    let (mut again, mut own_again) = (0, 0);
+    let mut again = 0;
     for (donor, idle) in found {
         // Cutting from the end with less of a partly used page leaves the longer hole.
         let from_top = idle.around.end() - idle.span.end() <= idle.span.start - idle.around.start;
@@ -215,21 +211,19 @@ fn take_idle_pages(
             .take(donor, &idle, |heap, _| heap.extents().end_of(idle.span, missing, from_top))?
         {
             missing = missing.saturating_sub(taken.len());
-            let count = taken.extents.iter().filter(|extent| extent.has_moved).count() as u64;
-            again += count;
-            own_again += if donor.index == attempt.route().index() { count } else { 0 };
+            again += taken.extents.iter().filter(|extent| extent.has_moved).count() as u64;
             moved.push(taken);
             if missing == 0 {
                 break;
             }
         }
     }
-    attempt.note_moves(again, own_again);
+    attempt.note_reshuffle(again);
     Ok(())
 }
 
 /// They come to less than `bytes` only if the attempt may go to the host.
-fn new_page_sizes(attempt: &Attempt<'_>, bytes: u64) -> Result<Vec<u64>> {
+fn new_page_sizes(attempt: &mut Attempt<'_>, bytes: u64) -> Result<Vec<u64>> {
     if bytes == 0 {
         return Ok(Vec::new());
     }
@@ -238,13 +232,16 @@ fn new_page_sizes(attempt: &Attempt<'_>, bytes: u64) -> Result<Vec<u64>> {
         free = attempt.free_bytes_now();
     }
     let (room, reach) = (attempt.room_under_limits(), attempt.reach());
+    // Some systems count memory as used that they would give up when asked.
+    let memory = &attempt.parts().memory;
+    if (free + 1..=room).contains(&bytes) && reach.headroom == 0 && memory.could_create(bytes) {
+        free = attempt.parts().total_bytes.saturating_sub(memory.budget().reserved()).max(bytes);
+    }
     let fitting = bytes.min(room.min(free) / GRANULE * GRANULE);
-    // Some systems report less than they can give, so the last attempt asks anyway.
-    let asks_anyway = attempt.effort() == Effort::Last && reach.headroom == 0;
     match fitting {
         0 if reach.to_host => Ok(Vec::new()),
         _ if reach.to_host => Ok(attempt.page_request(fitting, room.min(free)).sizes()),
-        _ if bytes > room || (bytes > free && !asks_anyway) => {
+        _ if bytes > room.min(free) => {
             Err(Error::new(ErrorKind::OutOfMemory, "the device is full"))
         }
         _ => Ok(attempt.page_request(bytes, room.min(free)).sizes()),
@@ -253,7 +250,7 @@ fn new_page_sizes(attempt: &Attempt<'_>, bytes: u64) -> Result<Vec<u64>> {
 
 /// Gives back about `bytes` of the other size class's idle pages, which are the wrong size to be
 /// moved. Returns how much.
-fn release_other_class(attempt: &Attempt<'_>, bytes: u64) -> u64 {
+fn release_other_class(attempt: &mut Attempt<'_>, bytes: u64) -> u64 {
     let other = match attempt.need().class {
         SizeClass::Small => SizeClass::Large,
         SizeClass::Large => SizeClass::Small,
@@ -262,14 +259,13 @@ fn release_other_class(attempt: &Attempt<'_>, bytes: u64) -> u64 {
     let few = if attempt.is_tight() { 0 } else { attempt.family().held / PAGES_IN_A_POOL };
     let found =
         survey(attempt, other, Readiness::Ready, bytes, |found| total_len(found) > bytes.max(few));
-    if total_len(&found) <= few || attempt.would_rather_keep(total_len(&found), bytes) {
+    if total_len(&found) <= few || attempt.try_raise(bytes) {
         return 0;
     }
-    attempt.note_reshuffle();
     let (parts, memory) = (attempt.parts(), &attempt.parts().memory);
     let returns = take_for_driver(parts, attempt.turn(), &found, bytes);
     let released = returns.iter().map(|one| one.span.len).sum();
-    attempt.pool().growth().note_exchange(released);
+    attempt.note_reshuffle(returns.len() as u64);
     // A page that the driver refuses is offered again at the next trim.
     memory.finish_returns(memory.begin_returns(returns)).map_or(0, |()| released)
 }

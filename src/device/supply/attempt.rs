@@ -10,11 +10,8 @@ use crate::driver::Place;
 use crate::error::Result;
 use crate::heap::{Idle, Placed, Taken};
 use crate::memory::Extent;
-use crate::order::{PlannedFence, Stream};
-use crate::policy::{
-    BlockSpec, Effort, Miss, Need, PageRequest, Readiness, Waiter, growth_before_waiting,
-    is_frugal, is_roomy,
-};
+use crate::order::{Barrier, PlannedFence, Stream};
+use crate::policy::{BlockSpec, Effort, Need, PageRequest, Readiness, Waiter, is_frugal, is_roomy};
 use crate::pools::{Figures, HeapGuard, HeapId, Pool};
 use crate::range::{NodeId, Stamp};
 use crate::stats::Counter;
@@ -55,8 +52,8 @@ impl<'a> Attempt<'a> {
         let mut family = parts.pools.heaps().figures_of(pool);
         family.live += need.block_len;
         let allowance = match effort {
-            Effort::Usual => pool.growth().allowance(family.live, family.slack, pool.options()),
-            Effort::Tight | Effort::Last => 0,
+            Effort::Usual => pool.growth().allowance(family.live, pool.options()),
+            Effort::Tight | Effort::Waiting | Effort::Last => 0,
         };
         let own_held = route.heap().extents().bytes();
         let (free_bytes, lack) = Default::default();
@@ -128,53 +125,23 @@ impl<'a> Attempt<'a> {
     // Whether to grow.
 
     pub fn may_grow_by(&self, bytes: u64) -> bool {
-        let is_allowed = self.family.held + bytes <= self.allowance
-            || (self.may_spend() && self.heap().has_slack_for(bytes));
-        is_allowed && bytes <= self.room_under_limits()
+        self.family.held + bytes <= self.allowance && bytes <= self.room_under_limits()
     }
 
     /// Whether the pool may grow by `bytes` after all, since reuse is costing it too much.
-    pub fn try_raise(&mut self, bytes: u64, costs_a_wait: bool) -> bool {
-        if !self.can_spare(bytes) {
-            return false;
-        }
-        let Figures { held, live, work, .. } = self.family;
-        let excess = (held + bytes).saturating_sub(self.allowance);
-        let miss = Miss {
-            len: self.need.hole_len,
-            live,
-            work,
-            own_held: self.own_held,
-            excess,
-            costs_a_wait,
-        };
-        let is_granted = self.pool().growth().try_raise(miss, self.pool().options());
-        self.allowance += if is_granted { excess } else { 0 };
-        is_granted
-    }
-
-    /// Whether the pool had better grow than make the stream wait for one of so many others. What
-    /// this request adds does not count, so one request alone never ties two streams together.
-    pub fn would_rather_grow(&self, busy_streams: u64) -> bool {
-        let peak = self.pool().growth().peak_live();
-        let busy_streams = self.pool().growth().note_busy_streams(busy_streams);
-        self.family.held <= self.allowance + growth_before_waiting(peak, busy_streams)
-            && self.can_spare(self.need.hole_len)
-    }
-
-    /// Whether the pool had better grow by `bytes` than give back `idle` of the other size class.
-    pub fn would_rather_keep(&self, idle: u64, bytes: u64) -> bool {
-        self.can_spare(bytes) && self.pool().growth().may_keep_idle(idle)
-    }
-
-    fn may_spend(&self) -> bool {
-        !self.is_tight() && !is_frugal(self.pool().options())
-    }
-
-    /// Whether the pool may spend `bytes` to save time.
-    fn can_spare(&self, bytes: u64) -> bool {
+    pub fn try_raise(&mut self, bytes: u64) -> bool {
+        let (Figures { held, live, work, .. }, options) = (self.family, self.pool().options());
         let room = || self.room_under_limits().min(self.free_bytes());
-        self.may_spend() && is_roomy(bytes, self.family.held, room())
+        // What it holds too much already could not be helped, and is not charged.
+        let excess = (held + bytes).saturating_sub(self.allowance).min(bytes);
+        let is_granted = !self.is_tight()
+            && !is_frugal(options)
+            && is_roomy(bytes, held, room())
+            && self.pool().growth().try_raise(excess, live, work, options);
+        if is_granted {
+            self.allowance = self.allowance.max(held + bytes);
+        }
+        is_granted
     }
 
     /// Whether the request has left plenty of room, as far as the attempt had to find out.
@@ -230,22 +197,21 @@ impl<'a> Attempt<'a> {
     pub fn tolerance(&self) -> Readiness {
         let waiter = Waiter {
             is_in_order: self.route.is_in_order(),
-            may_wait: self.pool().options().stream_waits
-                && self.parts.driver.can_wait_across_streams(),
+            can_wait: self.parts.driver.can_wait_across_streams(),
         };
         let excess = (self.family.held + self.need.hole_len).saturating_sub(self.allowance);
-        waiter.tolerance(self.effort, excess.saturating_sub(self.pool().options().wait_slack))
+        waiter.tolerance(self.effort, excess, self.pool().options())
     }
 
     // Moving memory.
 
     /// Takes the part of `idle` that `choose` picks, after making the stream wait for it if it must.
-    /// `choose` is told whether the donor is still busy. `None` if that has used it meanwhile.
+    /// `choose` is told what [`crate::pools::Slot::note_loss`] says. `None` if that has used it meanwhile.
     pub fn take(
         &self,
         donor: HeapId,
         idle: &Idle,
-        choose: impl FnOnce(&HeapGuard<'_>, bool) -> Span,
+        choose: impl FnOnce(&HeapGuard<'_>, Option<bool>) -> Span,
     ) -> Result<Option<Taken>> {
         let reopen = || self.parts.pools.heaps().reopen(donor);
         if idle.readiness > Readiness::InOrder {
@@ -257,13 +223,9 @@ impl<'a> Attempt<'a> {
         }
         let Some(mut heap) = reopen() else { return Ok(None) };
         let is_own = donor.index == self.route.index();
-        let is_busy = is_own || heap.note_loss();
-        let span = choose(&heap, is_busy);
-        let (taken, loser) = (idle.take(&mut heap, span), heap.stream().name());
-        drop(heap);
-        if !is_own {
-            self.pool().growth().note_loss(loser);
-        }
+        let has_come_back = if is_own { None } else { heap.note_loss() };
+        let span = choose(&heap, has_come_back);
+        let taken = idle.take(&mut heap, span);
         // A stamp means nothing on another heap's timeline.
         Ok(taken.map(|taken| Taken {
             stamp: if is_own { taken.stamp } else { Stamp::default() },
@@ -271,19 +233,10 @@ impl<'a> Attempt<'a> {
         }))
     }
 
-    /// Memory is changing address, heap or size class for this request.
-    pub fn note_reshuffle(&self) {
-        let mut growth = self.pool().growth();
-        growth.note_reshuffle();
-        let is_coming_back = growth.take_loss(self.stream.name());
-        drop(growth);
-        if is_coming_back {
-            self.heap().note_coming_back();
-        }
-    }
-
-    pub fn note_moves(&self, pages: u64, own: u64) {
-        self.pool().growth().note_moves(pages, own, self.family.work);
+    /// Memory is changing address, heap or size class for this request, `pages` of it not for the
+    /// first time.
+    pub fn note_reshuffle(&self, pages: u64) {
+        self.pool().growth().note_reshuffle(pages, self.family.work);
     }
 
     pub fn count(&self, counter: Counter) {
@@ -303,7 +256,7 @@ impl<'a> Attempt<'a> {
     pub fn record(&self, planned: Option<PlannedFence>) {
         if let Some(planned) = planned {
             let heap = self.heap().id();
-            fencing::record(self.parts, heap, self.stream, planned);
+            fencing::record(self.parts, heap, self.stream, planned, Barrier::Avoid);
         }
     }
 

@@ -45,12 +45,7 @@ pub fn in_own_heap(attempt: &mut Attempt<'_>) -> Result<Option<Block>> {
     let may_wait = strategy.reuse() == Reuse::Split
         && attempt.tolerance() >= Readiness::Prompt
         && (attempt.is_tight() || pending >= GROWTH_BEFORE_WAITS);
-    // Waiting for the latest free runs two streams in turn, where one more buffer overlaps them.
-    let len = need.hole_len;
-    if !may_wait || ((len..2 * len).contains(&pending) && attempt.try_raise(len, true)) {
-        return Ok(None);
-    }
-    wait_for_pending(attempt)
+    if may_wait { wait_for_pending(attempt) } else { Ok(None) }
 }
 
 /// Makes the stream wait for the oldest pending range that, once merged, is long enough.

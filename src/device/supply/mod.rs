@@ -68,9 +68,8 @@ pub fn supply(
         Ok(block) => {
             let live = parts.pools.heaps().figures_of(route.pool()).live;
             route.pool().growth().note_live(live);
-            let (is_roomy, may_wait) =
-                (attempt.was_roomy(), route.pool().options().oom_wait_ms > 0);
-            route.heap().fit_fences_to(is_roomy, may_wait);
+            let is_roomy = attempt.was_roomy();
+            route.heap().fit_fences_to(is_roomy, route.pool().may_skip_fences());
             Ok(Supplied::Block(block))
         }
         Err(cause) if cause.is_out_of_memory() => {

@@ -1,12 +1,10 @@
 //! Looking through a pool's heaps for idle extents.
 
-use std::collections::HashSet;
-
 use super::attempt::Attempt;
 use crate::device::fencing;
 use crate::heap::{Idle, Looker};
+use crate::policy::Readiness;
 use crate::policy::tuning::HEAPS_IN_A_SURVEY;
-use crate::policy::{Effort, Readiness};
 use crate::pools::HeapId;
 use crate::units::SizeClass;
 
@@ -61,14 +59,6 @@ pub fn survey(
             break;
         }
     }
-    let is_unrelated_wait = |(heap, idle): &(HeapId, Idle)| {
-        idle.readiness > Readiness::InOrder && heap.index != attempt.route().index()
-    };
-    let busy: HashSet<usize> =
-        usable.iter().filter(|one| is_unrelated_wait(one)).map(|(heap, _)| heap.index).collect();
-    if !busy.is_empty() && attempt.would_rather_grow(busy.len() as u64) {
-        usable.retain(|one| !is_unrelated_wait(one));
-    }
     usable
 }
 
@@ -79,7 +69,8 @@ fn look(attempt: &Attempt<'_>, index: usize, class: SizeClass) -> Found {
     if heap.pool().id() != attempt.pool().id() || !heap.can_serve(attempt.stream()) {
         return Found::new();
     }
-    let is_own = index == route.index() && class == attempt.need().class && route.is_in_order();
+    let is_own = index == route.index() || heap.leaves_memory_to(attempt.stream());
+    let is_own = is_own && class == attempt.need().class && route.is_in_order();
     let looker = if is_own { Looker::OwnStream } else { Looker::OtherStream };
     let found: Found = Idle::find(&heap, class, looker).map(|idle| (heap.id(), idle)).collect();
     if found.is_empty() && Idle::find_all(&heap, looker).next().is_none() {
@@ -94,7 +85,7 @@ fn fence_briefly(attempt: &Attempt<'_>, heaps: &[HeapId]) {
         if heap.index == route.index() && route.is_in_order() {
             fencing::fence_late(parts, heap, attempt.stream());
         }
-        fencing::fence_from_outside(parts, heap, attempt.effort() == Effort::Last);
+        fencing::fence_from_outside(parts, heap);
     }
     fencing::poll_briefly(parts, heaps);
 }

@@ -8,15 +8,15 @@ use crate::error::Result;
 use crate::heap::{Idle, Order, Taken};
 use crate::policy::{Readiness, Reuse};
 use crate::pools::HeapId;
+use crate::units::GRANULE;
 
 pub fn idle_extents(attempt: &mut Attempt<'_>) -> Result<Option<Block>> {
     let (need, heap) = (attempt.need(), attempt.heap());
     let is_alone =
         attempt.family().heaps == 1 && heap.order() != Order::Graph && heap.pending().is_empty();
     drop(heap);
-    if is_alone
-        || attempt.may_grow_by(need.hole_len)
-        || attempt.pool().strategy().reuse() == Reuse::Never
+    let growth = need.hole_len.next_multiple_of(GRANULE);
+    if is_alone || attempt.may_grow_by(growth) || attempt.pool().strategy().reuse() == Reuse::Never
     {
         return Ok(None);
     }
@@ -26,8 +26,7 @@ pub fn idle_extents(attempt: &mut Attempt<'_>) -> Result<Option<Block>> {
     };
     let found = survey(attempt, need.class, attempt.tolerance(), need.hole_len, has_enough);
     let stretch = best_stretch(attempt, &found);
-    let costs_a_wait = stretch.iter().any(|(_, idle)| idle.readiness > Readiness::InOrder);
-    if costs_a_wait && attempt.try_raise(need.hole_len, true) {
+    if stretch.is_empty() || attempt.try_raise(growth) {
         return Ok(None);
     }
     let mut taken = Vec::new();
@@ -35,7 +34,6 @@ pub fn idle_extents(attempt: &mut Attempt<'_>) -> Result<Option<Block>> {
     if taken.is_empty() {
         return outcome.map(|()| None);
     }
-    attempt.note_reshuffle();
     let mut heap = attempt.heap();
     let (stamp, planned) = Attempt::stamp_of(&mut heap, &taken);
     let extents = taken.into_iter().flat_map(|taken| taken.extents).collect();
@@ -83,16 +81,20 @@ fn take_stretch(
     stretch: &[(HeapId, Idle)],
     taken: &mut Vec<Taken>,
 ) -> Result<()> {
-    let mut missing = attempt.need().hole_len;
+    let (mut missing, mut is_contested) = (attempt.need().hole_len, false);
     for (donor, idle) in stretch {
         // A heap that has gone quiet will not miss the rest, and it saves coming back.
-        let part = attempt.take(*donor, idle, |heap, is_busy| match is_busy {
-            true => heap.extents().end_of(idle.span, missing, false),
-            false => idle.span,
+        let part = attempt.take(*donor, idle, |heap, has_come_back| {
+            is_contested |= has_come_back == Some(true);
+            match has_come_back {
+                Some(false) => idle.span,
+                Some(true) | None => heap.extents().end_of(idle.span, missing, false),
+            }
         })?;
         let Some(part) = part else { break };
         missing = missing.saturating_sub(part.len());
         taken.push(part);
     }
+    attempt.note_reshuffle(is_contested.into());
     Ok(())
 }

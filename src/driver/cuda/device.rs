@@ -46,6 +46,13 @@ impl Device {
             page_features: AtomicU8::new(exportable | rdma_capable),
         }
     }
+
+    /// The rarer need goes first.
+    pub fn drop_page_feature(&self) -> bool {
+        let drop =
+            |feature: u8| self.page_features.fetch_and(!feature, Ordering::Relaxed) & feature != 0;
+        drop(RDMA_CAPABLE) || drop(EXPORTABLE)
+    }
 }
 
 /// Zero where the driver does not know the attribute.

@@ -19,7 +19,7 @@ use self::device::Device;
 use super::vendor::{self, GraphWatch, Library, no_device};
 use super::{
     CaptureStatus, ContextHandle, Driver, Entered, EventHandle, GpuUser, IpcHandle, MemoryInfo,
-    PageHandle, Place, Properties, Transfer, sanitizer,
+    PageHandle, Place, Properties, Transfer, sanitizer, system,
 };
 use crate::error::{Error, Result};
 use crate::units::{Address, GRANULE, Kind, Span, StreamHandle};
@@ -201,6 +201,11 @@ impl Driver for CudaDriver {
         Ok(StreamHandle(self.api.get(|api, out| api.cuStreamCreate(out, flags))? as usize))
     }
 
+    fn open_legacy_follower(&self) -> Result<StreamHandle> {
+        let flags = sys::CUstream_flags::CU_STREAM_DEFAULT as u32;
+        Ok(StreamHandle(self.api.get(|api, out| api.cuStreamCreate(out, flags))? as usize))
+    }
+
     fn close_stream(&self, stream: StreamHandle) -> Result<()> {
         self.call(|api| api.cuStreamDestroy_v2(stream.0 as _))
     }
@@ -261,6 +266,8 @@ impl Driver for CudaDriver {
     }
 
     fn reserve(&self, bytes: u64) -> Result<Address> {
+        // NCCL would keep using the pages that were under a buffer when a graph registered it.
+        system::set_default_variable(c"NCCL_GRAPH_REGISTER=0");
         self.api.get(|api, Address(out)| api.cuMemAddressReserve(out, bytes, GRANULE, 0, 0))
     }
 
@@ -270,6 +277,10 @@ impl Driver for CudaDriver {
 
     fn create_page(&self, device: u32, bytes: u64) -> Result<PageHandle> {
         self.create_best_page(device, bytes)
+    }
+
+    fn make_pages_plainer(&self, device: u32) -> bool {
+        self.device(device).is_ok_and(Device::drop_page_feature)
     }
 
     fn release_page(&self, page: PageHandle, _bytes: u64) -> Result<()> {

@@ -328,7 +328,11 @@ impl Driver for HipDriver {
     }
 
     fn grant_access(&self, span: Span, devices: &[u32]) -> Result<()> {
-        self.mappings.grant_access(&self.hip, span, devices)
+        let reaches = |peer, &device: &u32| self.can_access_peer(peer, device).unwrap_or(false);
+        let others = (0..self.device_count).filter(|other| !devices.contains(other));
+        let peers: Vec<u32> =
+            others.filter(|&peer| devices.iter().all(|device| reaches(peer, device))).collect();
+        self.mappings.grant_access(&self.hip, span, devices, &peers)
     }
 
     fn unmap(&self, span: Span) -> Result<()> {

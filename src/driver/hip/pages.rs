@@ -1,5 +1,6 @@
 //! HIP's virtual memory, used only in the ways that no ROCm release is reported to get wrong:
-//! access is granted one mapping at a time, and a page is released only once it is unmapped.
+//! access is granted one mapping at a time and to all peers at once, and a page is released only
+//! once it is unmapped.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -8,7 +9,7 @@ use parking_lot::Mutex;
 use super::api::{self, Access, PageKind};
 use super::release::Release;
 use super::runtime::Runtime;
-use crate::driver::PageHandle;
+use crate::driver::{PageHandle, system};
 use crate::error::{Error, Result};
 use crate::units::{Address, GRANULE, Span};
 
@@ -36,6 +37,8 @@ pub fn is_supported(runtime: &Runtime, device: u32) -> bool {
 }
 
 pub fn create(runtime: &Runtime, device: u32, bytes: u64) -> Result<PageHandle> {
+    // ROCm 7.14 holds a descriptor for each page.
+    system::raise_descriptor_limit();
     let create = |handle_type| {
         runtime.get(|api, out| api.hipMemCreate(out, bytes, &PageKind::new(device, handle_type), 0))
     };
@@ -56,6 +59,8 @@ struct Uses {
 struct Table {
     mappings: BTreeMap<Address, (Span, PageHandle)>,
     mapped_pages: HashMap<PageHandle, Uses>,
+    /// The devices that each mapping is open to.
+    granted: HashMap<Address, Vec<u32>>,
 }
 
 /// The lock is never held across a call into HIP.
@@ -71,14 +76,35 @@ impl Mappings {
         Ok(())
     }
 
-    pub fn grant_access(&self, runtime: &Runtime, span: Span, devices: &[u32]) -> Result<()> {
-        let access: Vec<_> = devices.iter().copied().map(Access::read_write).collect();
+    /// `peers` can reach all of `devices`. They get their access now if they can, since a later grant
+    /// may corrupt the mapping.
+    pub fn grant_access(
+        &self,
+        runtime: &Runtime,
+        span: Span,
+        devices: &[u32],
+        peers: &[u32],
+    ) -> Result<()> {
         let table = self.0.lock();
-        let within = table.mappings.range(span.start..span.end());
-        let mappings: Vec<Span> = within.map(|(_, &(mapping, _))| mapping).collect();
+        let is_open = |mapping: &Span| {
+            let granted = table.granted.get(&mapping.start);
+            granted.is_some_and(|granted| devices.iter().all(|device| granted.contains(device)))
+        };
+        let within = table.mappings.range(span.start..span.end()).map(|(_, &(mapping, _))| mapping);
+        let mappings: Vec<Span> = within.filter(|mapping| !is_open(mapping)).collect();
         drop(table);
         mappings.into_iter().try_for_each(|Span { start, len }| {
-            runtime.call(|api| api.hipMemSetAccess(start.0, len, access.as_ptr(), access.len()))
+            let grant = |devices: Vec<u32>| {
+                let access: Vec<_> = devices.iter().copied().map(Access::read_write).collect();
+                runtime
+                    .call(|api| api.hipMemSetAccess(start.0, len, access.as_ptr(), access.len()))?;
+                self.0.lock().granted.insert(start, devices);
+                Ok(())
+            };
+            grant([devices, peers].concat()).or_else(|error| match peers {
+                [] => Err(error),
+                _ => grant(devices.to_vec()),
+            })
         })
     }
 
@@ -100,6 +126,7 @@ impl Mappings {
 impl Table {
     /// Returns the page if its release was waiting for this mapping to go.
     fn forget(&mut self, start: Address) -> Option<PageHandle> {
+        self.granted.remove(&start);
         let (_, page) = self.mappings.remove(&start)?;
         let uses = self.mapped_pages.get_mut(&page)?;
         uses.mappings -= 1;

@@ -34,6 +34,8 @@ impl Release {
 
 impl fmt::Display for Release {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "ROCm {}.{}", self.0 / MAJOR, self.0 % MAJOR / MINOR)
+        // After 7.14 the two are numbered differently: ROCm 10.2 has HIP 7.17.
+        let product = if *self < Release::new(7, 15) { "ROCm" } else { "HIP" };
+        write!(out, "{product} {}.{}", self.0 / MAJOR, self.0 % MAJOR / MINOR)
     }
 }

@@ -130,7 +130,11 @@ impl Driver for Sim {
 
     fn record(&self, event: EventHandle, stream: StreamHandle) -> Result<()> {
         let mut state = self.call("record")?;
-        let stream = state.eager_stream(stream)?;
+        let stream = state.stream(stream)?;
+        if stream.capture.is_some() {
+            state.events[event.0].1 = None;
+            return Ok(());
+        }
         let clock = state.work.now(stream.id);
         let clock = state.ordered_by("record", clock);
         state.record(event, stream.device, clock)

@@ -21,7 +21,7 @@ class _Links(ctypes.Structure):
     _fields_ = (
         ("allocate", c_void_p),
         ("free", c_void_p),
-        ("free_on", c_void_p),
+        ("free_cached", c_void_p),
         ("get_device", py_object),
         ("get_current_stream", py_object),
         ("null_stream", py_object),
@@ -86,7 +86,7 @@ def start(pool: Any, on_first_use: Callable[[int], None], on_refusal: Callable[[
     links = _Links(
         allocate=ctypes.cast(c_api().allocate, c_void_p),
         free=ctypes.cast(c_api().free, c_void_p),
-        free_on=ctypes.cast(c_api().free_on, c_void_p),
+        free_cached=ctypes.cast(c_api().free_cached, c_void_p),
         get_device=cupy.cuda.runtime.getDevice,
         get_current_stream=cupy.cuda.get_current_stream,
         null_stream=cupy.cuda.Stream.null,

@@ -10,10 +10,9 @@ from cupy_backends.cuda.api.runtime import getDevice
 
 from vralloc import _abi, _peers, _stats
 from vralloc._arguments import as_device
-from vralloc._control import trim
 from vralloc._errors import Error, OutOfMemoryError
 from vralloc._library import c_api
-from vralloc.cupy import _glue
+from vralloc.cupy import _glue, _hooks
 
 
 class DefaultPool(cupy.cuda.MemoryPool):  # type: ignore[misc]
@@ -31,7 +30,8 @@ class DefaultPool(cupy.cuda.MemoryPool):  # type: ignore[misc]
 
     def free_all_blocks(self, stream: Any = None) -> None:
         super().free_all_blocks(stream)
-        trim(getDevice())  # Idle memory serves every stream, so none of it is one stream's.
+        # Idle memory serves every stream, so none of it is one stream's.
+        c_api().trim_with(as_device(getDevice()), 0, 0, _abi.TRIM_WAIT)
 
     def used_bytes(self) -> int:
         return int(super().used_bytes()) + _glue.used_bytes(getDevice())
@@ -78,6 +78,7 @@ def take_over(pool: Any) -> None:
     on_first_use, on_refusal = partial(DefaultPool._on_first_use, pool), partial(DefaultPool._on_refusal, pool)
     DefaultPool.malloc = _glue.start(pool, on_first_use, on_refusal)
     _set_class(pool, DefaultPool)
+    _hooks.follow(pool)
 
 
 def _set_class(instance: object, subclass: type) -> None:

@@ -12,7 +12,7 @@
 struct links {
   __typeof__(vralloc_allocate) *allocate;
   __typeof__(vralloc_free) *free;
-  __typeof__(vralloc_free_on) *free_on;
+  __typeof__(vralloc_free_cached) *free_cached;
   PyObject *get_device, *get_current_stream, *null_stream, *external_stream_type, *ptr_name;
   PyObject *base_memory_type, *memory_pointer_type, *no_arguments;
   size_t header_bytes; /* of every Python object */
@@ -92,17 +92,6 @@ static bool is_external(PyObject *stream) {
   return result;
 }
 
-static bool stream_is_current(const struct block *block) {
-  PyObject *type, *value, *traceback; /* Arrays also die while an exception is on its way. */
-  PyErr_Fetch(&type, &value, &traceback);
-  PyObject *current = PyObject_CallFunction(links.get_current_stream, "i", block->device);
-  void *handle;
-  bool result = current && read_handle(current, &handle) && handle == block->handle;
-  Py_DecRef(current);
-  PyErr_Restore(type, value, traceback);
-  return result;
-}
-
 static void report_failed_free(vralloc_status status) {
   PyObject *type, *value, *traceback;
   PyErr_Fetch(&type, &value, &traceback);
@@ -111,10 +100,10 @@ static void report_failed_free(vralloc_status status) {
 }
 
 static void give_back(const struct block *block) {
-  /* Holding an ExternalStream does not keep its handle alive, but one that is current is in use. */
-  bool stream_exists = !is_external(block->stream) || stream_is_current(block);
+  /* Holding an ExternalStream does not keep its handle alive, and CuPy's own free is no barrier on the null stream. */
+  bool may_touch_stream = block->handle && !is_external(block->stream);
   PyThreadState *thread = PyEval_SaveThread();
-  vralloc_status status = stream_exists ? links.free(block->ptr) : links.free_on(block->ptr, VRALLOC_NO_STREAM);
+  vralloc_status status = (may_touch_stream ? links.free : links.free_cached)(block->ptr);
   PyEval_RestoreThread(thread);
   accounts[block->device].used_bytes -= block->counted_bytes;
   if (status != VRALLOC_OK) report_failed_free(status);

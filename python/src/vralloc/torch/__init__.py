@@ -11,13 +11,12 @@ from collections.abc import Iterator
 from vralloc import _scopes
 from vralloc._errors import Error
 from vralloc._library import c_api
-from vralloc.torch import _backing, _holders, _settings
+from vralloc.torch import _backing, _frameworks, _holders, _settings
 
 __all__ = ["install"]
 
 _SWITCH, _PINNED_SWITCH = "VRALLOC_TORCH", "VRALLOC_TORCH_PINNED"
 _ON, _OFF = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
-_Listener = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
 _Chooser = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_bool, ctypes.c_bool, ctypes.c_char_p)
 _installing = threading.Lock()
 _callbacks: list[object] = []  # The shim calls them for as long as the process lives.
@@ -36,13 +35,14 @@ def install(*, pinned: bool | None = None) -> None:
         pinned = _read_switch(_PINNED_SWITCH) in _ON
     with _installing:
         shim = _replace_allocator()
-        if pinned:
+        if shim and pinned:
             shim.vralloc_torch_serve_pinned_memory()
             os.environ.setdefault(_PINNED_SWITCH, "1")
 
 
 @functools.cache
-def _replace_allocator() -> ctypes.CDLL:
+def _replace_allocator() -> ctypes.CDLL | None:
+    """Returns the shim, or None if vralloc has stepped aside."""
     import torch
 
     from vralloc.torch import _shim
@@ -56,19 +56,28 @@ def _replace_allocator() -> ctypes.CDLL:
         )
     c_api()  # The shim binds to the library that is loaded.
     shim = ctypes.CDLL(str(_shim.find_or_compile(build)))
-    listener = _Listener(lambda settings: _settings.warn_of_ignored(os.fsdecode(settings)))
-    chooser = _Chooser(functools.partial(_backing.choose, wish))
-    _callbacks.extend((listener, chooser))
+    shim.vralloc_torch_malloc_hook.restype = ctypes.c_char_p
+    hook = os.fsdecode(shim.vralloc_torch_malloc_hook() or b"")
+    if hook and wish == "auto" and _frameworks.sees_every_allocation(hook):
+        sys.stderr.write(
+            f"vralloc: PyTorch keeps its own allocator, since {os.path.basename(hook)} hooks cudaMalloc and would not "
+            "see vralloc's memory. If it needs only graphs and MemPools, set VRALLOC_TORCH_POOLS=plain\n"
+        )
+        return None
+    chooser = _Chooser(functools.partial(_backing.choose, wish, bool(hook)))
+    _callbacks.append(chooser)
     swap = shim.vralloc_torch_install
     swap.restype = ctypes.c_char_p
-    if failure := swap(listener, chooser):
+    if failure := swap(chooser):
         raise Error(f"vralloc could not replace PyTorch's allocator: {os.fsdecode(failure)}")
     if _holders.can_read_stacks(build.folder):
         shim.vralloc_torch_name_holders_with(_holders.namer)
     _scopes.add_hook(functools.partial(_follow_scope, shim))
     # A worker needs vralloc to open the tensors that this process sends it.
     os.environ.setdefault(_SWITCH, "1")
+    _settings.warn_of_ignored()
     _settings.disable_nccl_registration()
+    _frameworks.follow(shim, wish)
     return shim
 
 
@@ -98,5 +107,5 @@ def _autoload() -> None:
     if switch in _OFF:
         return
     install()
-    if switch == "verbose":
+    if switch == "verbose" and _replace_allocator():
         sys.stderr.write(f"vralloc {c_api().version().decode()} is PyTorch's allocator in process {os.getpid()}\n")

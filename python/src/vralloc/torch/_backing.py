@@ -2,13 +2,14 @@
 
 import enum
 import os
-import re
 import sys
 
 from vralloc._control import options
 from vralloc._errors import Error
+from vralloc.torch import _settings
 
 _VARIABLE = "VRALLOC_TORCH_POOLS"
+_RANK_COUNTS = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_NTASKS")
 
 
 class Backing(enum.IntEnum):
@@ -26,8 +27,8 @@ def read_wish() -> str:
     return wish
 
 
-def choose(wish: str, is_in_pool_scope: bool, is_malloc_hooked: bool, settings: bytes) -> Backing:
-    """Plain memory, which other ranks can open and register, unless the program has asked for what needs pages."""
+def choose(wish: str, is_malloc_hooked: bool, is_mem_pool: bool, is_in_pool_scope: bool, settings: bytes) -> Backing:
+    """Pages, which are tighter, unless other ranks may open the memory or NCCL may register it."""
     if wish == "pages" or (wish == "auto" and is_in_pool_scope):
         return Backing.LIKE_DEFAULT_POOL
     if is_malloc_hooked:
@@ -35,11 +36,20 @@ def choose(wish: str, is_in_pool_scope: bool, is_malloc_hooked: bool, settings: 
     in_force = options()
     if in_force["strategy"] not in ("auto", "pages"):
         return Backing.LIKE_DEFAULT_POOL
-    is_expandable = re.search(rb"expandable_segments\s*:\s*True", settings)
-    overflows_alone = in_force["overflow"] != "none" and not _is_one_of_several_ranks()
-    return Backing.LIKE_DEFAULT_POOL if wish == "auto" and (is_expandable or overflows_alone) else Backing.PLAIN
+    may_be_registered = is_mem_pool and _group_size() == 1 and in_force["overflow"] == "none"
+    is_shared = (_has_other_ranks() or may_be_registered) and not _settings.is_expandable(os.fsdecode(settings))
+    return Backing.PLAIN if wish == "plain" or is_shared else Backing.LIKE_DEFAULT_POOL
 
 
-def _is_one_of_several_ranks() -> bool:
+def _group_size() -> int:
+    """Zero before there is a process group."""
     distributed = sys.modules["torch"].distributed
-    return bool(distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1)
+    return int(distributed.get_world_size()) if distributed.is_available() and distributed.is_initialized() else 0
+
+
+def _has_other_ranks() -> bool:
+    """A pool may be made before the group is, so until then the launcher's variables count."""
+    if size := _group_size():
+        return size > 1
+    counts = [os.environ[name].strip() for name in _RANK_COUNTS if name in os.environ]
+    return counts[0] != "1" if counts else "MASTER_ADDR" in os.environ

@@ -4,14 +4,23 @@ import os
 import re
 import warnings
 
+_HONOURED = ("backend", "expandable_segments", "per_process_memory_fraction")
 _NCCL_HOOKS = ("TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK", "NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK")
 
 
-def warn_of_ignored(settings: str) -> None:
-    """`settings` is in the form of PYTORCH_ALLOC_CONF, and PyTorch has already checked it."""
-    names = re.findall(r"(\w+)\s*:", re.sub(r"\[.*?\]", "", settings))
+def from_environment() -> str:
+    return os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", "")
+
+
+def is_expandable(settings: str) -> bool:
+    return bool(re.search(r"expandable_segments\s*:\s*True", settings))
+
+
+def warn_of_ignored() -> None:
+    """Only of those in the environment. The ones that a framework sets as it runs are not the user's to change."""
+    names = re.findall(r"(\w+)\s*:", re.sub(r"\[.*?\]", "", from_environment()))
     # PyTorch's pinned allocator reads its settings as ever.
-    ignored = [name for name in names if name != "per_process_memory_fraction" and not name.startswith("pinned_")]
+    ignored = [name for name in names if name not in _HONOURED and not name.startswith("pinned_")]
     if ignored:
         warnings.warn(f"vralloc ignores these allocator settings of PyTorch: {', '.join(ignored)}", stacklevel=4)
 

@@ -1,8 +1,6 @@
 // Which memory a new graph pool or `MemPool` gets. This finds the facts, and `_backing.py` decides.
 #pragma once
 
-#include <dlfcn.h>
-
 #include "common.hpp"
 
 namespace vralloc_torch {
@@ -10,21 +8,16 @@ namespace vralloc_torch {
 enum class Backing : int { kLikeDefaultPool, kPlain, kNative };
 
 // It takes the GIL, so no lock may be held.
-inline Backing (*backing_chooser)(bool is_in_pool_scope, bool is_malloc_hooked, const char *settings);
+inline Backing (*backing_chooser)(bool is_mem_pool, bool is_in_pool_scope, const char *settings);
 
-// A preloaded library that replaces `cudaMalloc` expects to see the calls that fill a pool.
-inline bool is_malloc_hooked() {
-  const auto library_of = [](auto *function) {
-    Dl_info info{};
-    dladdr(reinterpret_cast<void *>(function), &info);
-    return info.dli_fbase;
-  };
-  return library_of(static_cast<cudaError_t (*)(void **, size_t)>(&cudaMalloc)) !=
-         library_of(&cudaGetDeviceCount);
+// The path of a preloaded library that replaces `cudaMalloc`, or null.
+inline const char *malloc_hook() {
+  const Dl_info library = library_of(static_cast<cudaError_t (*)(void **, size_t)>(&cudaMalloc));
+  return library.dli_fbase == library_of(&cudaGetDeviceCount).dli_fbase ? nullptr : library.dli_fname;
 }
 
-inline Backing choose_backing() {
-  return backing_chooser(pool_of_thread() != 0, is_malloc_hooked(), allocator_settings().c_str());
+inline Backing choose_backing(bool is_mem_pool) {
+  return backing_chooser(is_mem_pool, pool_of_thread() != 0, allocator_settings().c_str());
 }
 
 }  // namespace vralloc_torch

@@ -18,6 +18,7 @@ struct Gpu {
   Pools pools;
   std::atomic<double> fraction{1.0};  // As last set through PyTorch.
   std::atomic<vralloc_pool> uncached_pool{0};
+  std::atomic<vralloc_pool> plain_pool{0};
   std::atomic<vralloc_pool> workspace_pool{0};  // It never sleeps.
   // Errors thrown. vralloc's own count includes each failed last resort.
   std::atomic<int64_t> out_of_memory_errors{0};
@@ -36,6 +37,8 @@ class Blocks {
   History history;
   Ledger ledger;
   std::atomic<bool> caching{true};
+  // A library is loaded that opens ordinary tensors by CUDA IPC, which pages do not allow.
+  std::atomic<bool> needs_plain_memory{false};
   // Set in a forked child, where another thread may have been holding any of the locks.
   bool forked = false;
 
@@ -60,8 +63,8 @@ class Blocks {
     observers_.push_back(std::move(observer));
   }
 
-  void *allocate(size_t bytes, DeviceIndex device, cudaStream_t stream, bool own_stream,
-                 bool is_workspace = false) {
+  void *allocate(size_t bytes, DeviceIndex device, cudaStream_t stream, bool is_workspace = false) {
+    give_thread_a_context(stream);
     PoolChoice pool = at(device).pools.choose(stream);
     if (C10_UNLIKELY(pool.native)) return allocate_native(bytes, device, stream, pool.id);
     if (C10_UNLIKELY(!caching.load(std::memory_order_relaxed) && pool.handle == 0)) {
@@ -70,6 +73,9 @@ class Blocks {
     if (C10_UNLIKELY(is_workspace && pool.handle == 0)) {
       pool.handle = made_once(at(device).workspace_pool, device, nullptr);
     }
+    if (C10_UNLIKELY(needs_plain_memory.load(std::memory_order_relaxed) && pool.handle == 0) && !pool_of_thread()) {
+      pool.handle = made_once(at(device).plain_pool, device, "strategy:segments,overflow:none");
+    }
     // Overflow must come after the pools that lend their memory.
     const uint32_t flags = at(device).pools.may_have_spares() ? VRALLOC_REQUEST_NO_OVERFLOW : 0;
     vralloc_block block;
@@ -77,16 +83,12 @@ class Blocks {
     if (C10_UNLIKELY(status != VRALLOC_OK)) block = recover(status, bytes, device, stream, flags, pool);
     if (C10_UNLIKELY(pool.native)) return adopt_native(block.ptr, bytes, device, stream, pool.id);
     if (C10_UNLIKELY(pool.is_mem_pool)) at(device).pools.tracked().allocated(block.ptr, pool.id);
-    if (C10_UNLIKELY(!own_stream || watched())) {
-      const BlockFacts facts{block.ptr, block.size, bytes, device, stream, pool.id};
-      if (!own_stream) ledger.add(Ledger::Reason::kExternalStream, facts);
-      report_allocation(facts);
-    }
+    if (C10_UNLIKELY(watched())) report_allocation({block.ptr, block.size, bytes, device, stream, pool.id});
     return block.ptr;
   }
 
   vralloc_status free(void *ptr) {
-    if (C10_LIKELY(ledger.empty() && !watched())) return vralloc_free(ptr);
+    if (C10_LIKELY(ledger.empty() && !watched())) return vralloc_free_cached(ptr);
     return free_with_care(ptr);
   }
 
@@ -96,13 +98,9 @@ class Blocks {
     std::vector<BlockFacts> freed;
     if (history.enabled()) freed = facts_of(before);
     check(vralloc_pool_restore(pool, blocks.data(), blocks.size()));
-    for (const auto &block : before) ledger.take(block.ptr);
     for (const BlockFacts &block : freed) history.freeing(block);
-    for (const BlockFacts &block : facts_of(blocks)) {
-      const bool own_stream = at(block.device).streams.contains(block.stream);
-      if (!own_stream) ledger.add(Ledger::Reason::kExternalStream, block);
-      if (history.enabled()) history.allocated(block);
-    }
+    if (!history.enabled()) return;
+    for (const BlockFacts &block : facts_of(blocks)) history.allocated(block);
   }
 
   // The same for a pool of the native allocator. The new pointers still carry its deleter.
@@ -111,7 +109,7 @@ class Blocks {
     native.report(device);
     for (void *const ptr : delta.ptrs_freed) ledger.take(ptr);
     for (const c10::DataPtr &data : delta.dataptrs_allocd) {
-      ledger.add(Ledger::Reason::kNativePool, {data.get(), 0, 0, device, nullptr, kNoPool});
+      ledger.add({data.get(), 0, 0, device, nullptr, kNoPool});
     }
     return delta;
   }
@@ -125,6 +123,14 @@ class Blocks {
   }
 
  private:
+  // As the runtime's first call does. Code that calls the driver counts on it.
+  static void give_thread_a_context(cudaStream_t stream) {
+    static thread_local bool is_done = false;
+    if (C10_LIKELY(std::exchange(is_done, true))) return;
+    cudaStreamCaptureStatus status;
+    if (cudaStreamIsCapturing(stream, &status) != cudaSuccess) static_cast<void>(cudaGetLastError());
+  }
+
   bool watched() const {
     return history.enabled() || c10::impl::GPUTrace::get_trace() || c10::memoryProfilingEnabled();
   }
@@ -182,7 +188,7 @@ class Blocks {
   C10_NOINLINE void *adopt_native(void *ptr, size_t bytes, DeviceIndex device, cudaStream_t stream,
                                   MempoolId_t pool) {
     const BlockFacts facts{ptr, bytes, bytes, device, stream, pool};
-    ledger.add(Ledger::Reason::kNativePool, facts);
+    ledger.add(facts);
     if (history.enabled()) history.allocated(facts);
     return ptr;
   }
@@ -224,19 +230,16 @@ class Blocks {
   C10_NOINLINE vralloc_status free_with_care(void *ptr) {
     if (forked || Native::puts_off_free(ptr)) return VRALLOC_OK;
     const auto entry = ledger.take(ptr);
-    const auto facts = entry ? std::optional(entry->block) : watched() ? facts_of(ptr) : std::nullopt;
+    const auto facts = entry ? entry : watched() ? facts_of(ptr) : std::nullopt;
     if (facts && history.enabled()) history.freeing(*facts);
-    if (entry && entry->reason == Ledger::Reason::kNativePool) {
+    if (entry) {
       native.free(ptr, facts->device);
       return VRALLOC_OK;
     }
     if (const auto *trace = c10::impl::GPUTrace::get_trace()) {
       (*trace)->trace_gpu_memory_deallocation(c10::kCUDA, reinterpret_cast<uintptr_t>(ptr));
     }
-    // A tensor may outlive its external stream. One that is still current is known to be alive.
-    const bool may_be_dead =
-        entry && c10::cuda::getCurrentCUDAStream(facts->device).stream() != facts->stream;
-    const auto status = may_be_dead ? vralloc_free_on(ptr, VRALLOC_NO_STREAM) : vralloc_free(ptr);
+    const auto status = vralloc_free_cached(ptr);
     if (facts && status == VRALLOC_OK) tell_profiler(*facts, -static_cast<int64_t>(facts->size));
     return status;
   }

@@ -1,6 +1,7 @@
 // Names and checks that every part of the shim uses.
 #pragma once
 
+#include <dlfcn.h>
 #include <vralloc.h>
 
 #include <mutex>
@@ -15,9 +16,6 @@ using Lock = std::lock_guard<std::mutex>;
 
 constexpr MempoolId_t kNoPool{0, 0};
 
-// A trim that keeps a byte keeps the idle host pages, as PyTorch keeps its pinned memory.
-constexpr size_t kKeepHostPages = 1;
-
 inline vralloc_device gpu(DeviceIndex index) { return {VRALLOC_CUDA, index}; }
 
 inline c10::Device torch_device(DeviceIndex index) { return {c10::kCUDA, index}; }
@@ -26,6 +24,18 @@ inline void check(vralloc_status status) {
   TORCH_CHECK_WITH(OutOfMemoryError, status != VRALLOC_OUT_OF_MEMORY,
                    "CUDA out of memory. vralloc: ", vralloc_last_error());
   TORCH_CHECK(status == VRALLOC_OK, "vralloc: ", vralloc_last_error());
+}
+
+// Waits for the device as PyTorch's own would. Idle host pages stay, as PyTorch's pinned memory does.
+inline void empty_cache_of(DeviceIndex device) {
+  check(vralloc_trim_with(gpu(device), 0, 0, VRALLOC_TRIM_WAIT | VRALLOC_TRIM_KEEP_HOST_PAGES));
+}
+
+// The loaded library that holds a function or a return address.
+inline Dl_info library_of(auto *code) {
+  Dl_info info{};
+  dladdr(reinterpret_cast<const void *>(code), &info);
+  return info;
 }
 
 // One of the C interface's growable structs, zeroed and with its size filled in.

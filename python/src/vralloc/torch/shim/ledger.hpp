@@ -1,4 +1,4 @@
-// The few blocks that a plain `vralloc_free` cannot free. Empty in most programs.
+// The few blocks that PyTorch's own allocator has served. Empty in most programs.
 #pragma once
 
 #include <unordered_map>
@@ -9,28 +9,21 @@ namespace vralloc_torch {
 
 class Ledger {
  public:
-  enum class Reason { kExternalStream, kNativePool };
-  struct Entry {
-    Reason reason;
-    BlockFacts block;
-  };
-
   bool empty() const { return count_.load(std::memory_order_relaxed) == 0; }
 
-  void add(Reason reason, const BlockFacts &block) {
+  void add(const BlockFacts &block) {
     Lock lock(mutex_);
-    entries_.insert_or_assign(block.ptr, Entry{reason, block});
+    entries_.insert_or_assign(block.ptr, block);
     count_ = entries_.size();
   }
 
   bool is_native(void *ptr) {
     if (empty()) return false;
     Lock lock(mutex_);
-    const auto found = entries_.find(ptr);
-    return found != entries_.end() && found->second.reason == Reason::kNativePool;
+    return entries_.count(ptr);
   }
 
-  std::optional<Entry> take(void *ptr) {
+  std::optional<BlockFacts> take(void *ptr) {
     if (empty()) return std::nullopt;
     Lock lock(mutex_);
     auto node = entries_.extract(ptr);
@@ -40,7 +33,7 @@ class Ledger {
 
  private:
   std::mutex mutex_;
-  std::unordered_map<void *, Entry> entries_;
+  std::unordered_map<void *, BlockFacts> entries_;
   std::atomic<size_t> count_{0};
 };
 

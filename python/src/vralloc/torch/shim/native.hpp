@@ -9,7 +9,6 @@
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/util/ScopeExit.h>
 
-#include <chrono>
 #include <cstring>
 #include <map>
 
@@ -34,6 +33,8 @@ class Native {
  public:
   explicit Native(CUDAAllocator *replaced) : allocator_(replaced) {}
 
+  std::string name() const { return allocator_->name(); }
+
   // Null until something has needed it.
   CUDAAllocator *if_started() const { return started_ ? allocator_ : nullptr; }
 
@@ -50,15 +51,9 @@ class Native {
 
   // Null if there is no room, even once vralloc has given back its cache.
   void *allocate(size_t bytes, DeviceIndex device, cudaStream_t stream) {
-    void *ptr = try_allocate(bytes, device, stream);
-    // A trim soon gives up on a GPU that is far behind, and a wait for the device would ruin a capture.
-    for (int trims = 0; !ptr && trims < kMostTrims; ++trims) {
-      const auto gives_up_at = std::chrono::steady_clock::now() + kTrimWait;
-      check(vralloc_trim(gpu(device), kKeepHostPages));
-      ptr = try_allocate(bytes, device, stream);
-      if (std::chrono::steady_clock::now() < gives_up_at) break;
-    }
-    return ptr;
+    if (void *const ptr = try_allocate(bytes, device, stream)) return ptr;
+    empty_cache_of(device);
+    return try_allocate(bytes, device, stream);
   }
 
   void *try_allocate(size_t bytes, DeviceIndex device, cudaStream_t stream) {
@@ -186,8 +181,6 @@ class Native {
     return fractions_;
   }
 
-  static constexpr std::chrono::milliseconds kTrimWait{250};
-  static constexpr int kMostTrims = 40;  // As long as the default `oom_wait_ms`.
   static inline thread_local std::vector<void *> *put_off_ = nullptr;
 
   CUDAAllocator *const allocator_;

@@ -41,7 +41,7 @@ class Pools {
   bool may_have_spares() const { return has_had_spares_.load(std::memory_order_relaxed); }
 
   void retain(MempoolId_t id, PoolSource source) {
-    const Backing backing = source ? Backing::kNative : backing_if_new(id);
+    const Backing backing = source ? Backing::kNative : backing_if_new(id, true);
     Lock lock(mutex_);
     if (retain_locked(id, backing, true).native) native_.start().createOrIncrefPool(device_, id, source);
   }
@@ -59,7 +59,7 @@ class Pools {
 
   // PyTorch does not say whether a route is for a capture, so each is announced as one.
   void begin_route(MempoolId_t id, Filter filter) {
-    const Backing backing = backing_if_new(id);
+    const Backing backing = backing_if_new(id, false);
     Lock lock(mutex_);
     wake_if_asleep(id);
     const PoolChoice choice = retain_locked(id, backing, false);
@@ -109,6 +109,12 @@ class Pools {
   void forbid_splitting(MempoolId_t id) {
     Lock lock(mutex_);
     Pool &pool = existing(id);
+    // The other backend has no pools. Bins are not split either.
+    if (!pool.choice.native && native_.name() != "native") {
+      check(vralloc_pool_release(pool.choice.handle));
+      pool.choice.handle = create(id, "strategy:bins,overflow:none");
+      return;
+    }
     if (!pool.choice.native) {
       native_.start().createOrIncrefPool(device_, id, nullptr);
       if (pool.spare) set_use_on_oom(native_.start(), device_, id, true);
@@ -171,7 +177,16 @@ class Pools {
     check(vralloc_pool_sleep_with(handle, leader));
   }
 
-  Backing backing_if_new(MempoolId_t id) { return users(id) == 0 ? choose_backing() : Backing::kPlain; }
+  Backing backing_if_new(MempoolId_t id, bool is_mem_pool) {
+    return users(id) == 0 ? choose_backing(is_mem_pool) : Backing::kPlain;
+  }
+
+  vralloc_pool create(MempoolId_t id, const char *options) {
+    vralloc_pool handle = 0;
+    check(vralloc_pool_create(gpu(device_), options, VRALLOC_POOL_GRAPHS, &handle));
+    ids_[handle] = id;
+    return handle;
+  }
 
   // A `MemPool` is retained when it is made, so a pool that a route makes is a graph's.
   PoolChoice retain_locked(MempoolId_t id, Backing backing, bool is_mem_pool) {
@@ -180,10 +195,8 @@ class Pools {
       std::string options = backing == Backing::kPlain ? "strategy:segments,overflow:none" : "";
       // A plain free waits for the whole GPU, which PyTorch does not when a graph is deleted.
       if (backing == Backing::kPlain && !is_mem_pool) options += ",free_on_release:false";
-      vralloc_pool handle = 0;
-      check(vralloc_pool_create(gpu(device_), options.c_str(), VRALLOC_POOL_GRAPHS, &handle));
+      const vralloc_pool handle = create(id, options.c_str());
       pools_[id].choice = {id, handle, false, is_mem_pool};
-      ids_[handle] = id;
       if (backing != Backing::kPlain) choose_leader(handle, !is_mem_pool);
     }
     Pool &pool = pools_[id];

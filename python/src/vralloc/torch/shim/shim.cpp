@@ -8,8 +8,6 @@
 namespace vralloc_torch {
 namespace {
 
-using SettingsListener = void (*)(const char *settings);
-
 void make_room(vralloc_device device, size_t, void *) noexcept {
   if (device.kind != VRALLOC_CUDA) return;
   try {
@@ -19,9 +17,7 @@ void make_room(vralloc_device device, size_t, void *) noexcept {
   }
 }
 
-void install(SettingsListener listener) {
-  // Parsing `backend:` compares it with the allocator's name, so that must precede the swap.
-  CUDAAllocatorConfig::instance();
+void install() {
   CUDAAllocator *const replaced = allocator.load();
   TORCH_CHECK(!replaced->initialized(), "PyTorch's ", replaced->name(), " allocator is already in use");
   Allocator::instance = new Allocator(replaced);
@@ -32,13 +28,11 @@ void install(SettingsListener listener) {
   // `torch.accelerator` finds the allocator here. Its own has a priority that varies by release.
   c10::SetAllocator(c10::kCUDA, Allocator::instance, UINT8_MAX);
   pthread_atfork(nullptr, nullptr, [] { Allocator::instance->mark_forked(); });
-  listen_to_settings([listener](const std::string &settings) {
+  listen_to_settings([](const std::string &settings) {
     if (settings.find("per_process_memory_fraction") != std::string::npos) {
       Allocator::instance->apply_configured_fraction();
     }
-    listener(settings.c_str());
   });
-  listener(allocator_settings().c_str());
 }
 
 }  // namespace
@@ -52,6 +46,14 @@ extern "C" C10_EXPORT void vralloc_torch_name_holders_with(decltype(vralloc_torc
   vralloc_torch::holder_namer = namer;
 }
 
+extern "C" C10_EXPORT const char *vralloc_torch_malloc_hook() { return vralloc_torch::malloc_hook(); }
+
+extern "C" C10_EXPORT void vralloc_torch_serve_plain_memory() {
+  vralloc_torch::Allocator::instance->serve_plain_memory();
+}
+
+extern "C" C10_EXPORT void vralloc_torch_pass_for_native() { vralloc_torch::Allocator::instance->pass_for_native(); }
+
 // Never destroyed, like the device's allocator. Pinned tensors that exist keep their own deleter.
 extern "C" C10_EXPORT void vralloc_torch_serve_pinned_memory() {
   static auto *const pinned = new vralloc_torch::PinnedAllocator(*at::getHostAllocator(at::kCUDA));
@@ -59,12 +61,11 @@ extern "C" C10_EXPORT void vralloc_torch_serve_pinned_memory() {
 }
 
 // Returns null, or why it failed.
-extern "C" C10_EXPORT const char *vralloc_torch_install(vralloc_torch::SettingsListener listener,
-                                                        decltype(vralloc_torch::backing_chooser) chooser) {
+extern "C" C10_EXPORT const char *vralloc_torch_install(decltype(vralloc_torch::backing_chooser) chooser) {
   static std::string failure;
   try {
     vralloc_torch::backing_chooser = chooser;
-    vralloc_torch::install(listener);
+    vralloc_torch::install();
     return nullptr;
   } catch (const c10::Error &error) {
     failure = error.what_without_backtrace();

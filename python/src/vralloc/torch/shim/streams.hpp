@@ -12,25 +12,18 @@ namespace vralloc_torch {
 // One device's streams that are attached to vralloc, so that frees on them record no event.
 class OwnStreams {
  public:
-  // Whether PyTorch owns the stream. The first call for such a stream attaches it.
-  bool attach(c10::cuda::CUDAStream stream, cudaStream_t handle) {
+  // The first call for a stream that PyTorch owns attaches it.
+  void attach(c10::cuda::CUDAStream stream, cudaStream_t handle) {
     const auto id = static_cast<uintptr_t>(stream.id());
-    if (handle == nullptr) return true;
+    if (handle == nullptr) return;
     // An external stream's id is its handle, and a pooled stream's is a small number.
-    if (id >= attached_.size() || id == reinterpret_cast<uintptr_t>(handle)) return false;
+    if (id >= attached_.size() || id == reinterpret_cast<uintptr_t>(handle)) return;
     if (C10_UNLIKELY(attached_[id].load(std::memory_order_acquire) == nullptr)) {
       // Attachments are counted and these never end, so two threads may both attach.
       // Its captures are not announced, since any library may begin one behind PyTorch's back.
       check(vralloc_stream_attach(gpu(stream.device_index()), handle, 0));
       attached_[id].store(handle, std::memory_order_release);
     }
-    return true;
-  }
-
-  // For callers that have only a handle. A pooled stream not yet seen counts as external.
-  bool contains(cudaStream_t handle) const {
-    return handle == nullptr ||
-           std::find(attached_.begin(), attached_.end(), handle) != attached_.end();
   }
 
   // A blocking stream, whose events therefore follow the default stream's work. It is never destroyed.
