@@ -28,6 +28,7 @@ install newest "$wheel" "$(venv "torch-$last" "torch==$last" numpy pytest)"
 tests/python/stand_in/run.sh "$work/oldest/bin/python" -m pytest -q tests/python &
 oldest=$!
 tests/python/stand_in/run.sh "$work/newest/bin/python" -m pytest -q tests/python/pytorch -k 'not compile_once'
+VRALLOC_BINARIES=$PWD/target/release tests/python/stand_in/run.sh "$work/newest/bin/python" -m pytest -q tests/comparison
 # Later versions of cuda-core ask for driver calls that the stand-in lacks.
 install others "$wheel" "$(venv others cupy-cuda13x==14.2.0 numba-cuda==0.30.4 numba==0.68.1 cuda-core==0.5.1 \
     cuda-bindings==13.5.1 nvidia-cuda-runtime==13.0.96 "rmm-cu13==$RMM_VERSION" numpy==2.4.6 pytest)"

@@ -28,6 +28,30 @@ TEST(pages_work_where_exportable_ones_are_refused, PAGES | ON_STAND_IN) {
   fill(allocate(8 * MIB, NULL), 1, NULL);
 }
 
+TEST(pages_work_where_access_to_rdma_capable_ones_is_refused, ON_STAND_IN | ON_CUDA) {
+  stand_in.set("REFUSE_ACCESS", 1);
+  vralloc_block block = allocate(8 * MIB, NULL);
+  fill(block, 1, NULL);
+  CHECK(range_of(block.ptr).on_pages);
+}
+
+TEST(the_default_falls_back_when_no_page_can_be_used, ON_STAND_IN) {
+  stand_in.set("REFUSE_ACCESS", 2);
+  expect_fallback();
+}
+
+TEST(free_memory_that_is_reported_as_used_is_no_shortage, ON_STAND_IN) {
+  stand_in.set("UNREPORTED_MIB", 4000);
+  void *held = stream_create();
+  vralloc_block pending = allocate(64 * MIB, held);
+  int gate = stream_hold(held);
+  fill(pending, 1, held);
+  OK(vralloc_free(pending.ptr));
+  for (int i = 0; i < 10; i++) allocate(300 * MIB, NULL);
+  CHECK(stats().num_alloc_retries == 0 && stats().stream_waits == 0 && stats().host_waits == 0);
+  gate_open(gate);
+}
+
 TEST(a_full_device_is_out_of_memory_and_recovers, EACH_STRATEGY | ON_STAND_IN) {
   vralloc_block out;
   stand_in.set("MEMORY_MIB", 256);

@@ -52,12 +52,8 @@ pub fn allocate(
         && let Some(pool) = pools::current(vendor, place)
         // After a kernel has failed, so does this call, and so must the allocation.
         && vendor.capture_status(LEGACY_STREAM).is_some()
+        && !pool.can_never_hold(bytes)
     {
-        // Emptying the caches would wait for the device, and could not help.
-        if pool.can_never_hold(bytes) {
-            pools::lock().usage.passed += 1;
-            return forward(Some(out), bytes);
-        }
         if pool.is_on_gpu() {
             hints::note_allocation();
         }
@@ -73,7 +69,7 @@ pub fn allocate(
             Err(_) => {}
         }
     }
-    pass_allocation(vendor, || forward(out.as_deref_mut(), bytes))
+    pass_sized(vendor, bytes, || forward(out.as_deref_mut(), bytes))
 }
 
 /// For a stream-ordered allocation from the driver's `pool`, or from the current one.
@@ -96,7 +92,7 @@ pub fn allocate_on(
             Err(Refusal::NotOurs) => {}
         }
     }
-    pass_allocation(vendor, || forward(out.as_deref_mut(), bytes))
+    pass_sized(vendor, bytes, || forward(out.as_deref_mut(), bytes))
 }
 
 fn serve_somehow(pool: &Arc<Pool>, bytes: usize, flags: u32) -> Result<usize, i32> {
@@ -157,16 +153,27 @@ fn serve(pool: &Arc<Pool>, bytes: usize, flags: u32) -> Result<usize, i32> {
 
 /// For an allocation that the driver serves itself.
 pub fn pass_allocation(vendor: &dyn Vendor, forward: impl FnMut() -> Status) -> Status {
+    pass_sized(vendor, 0, forward)
+}
+
+fn pass_sized(vendor: &dyn Vendor, bytes: usize, forward: impl FnMut() -> Status) -> Status {
     pools::lock().usage.passed += 1;
-    with_room(vendor, forward)
+    with_room_for(vendor, bytes, forward)
 }
 
 /// For any call that takes device memory and changes nothing when it finds too little.
 #[inline]
-pub fn with_room(vendor: &dyn Vendor, mut forward: impl FnMut() -> Status) -> Status {
+pub fn with_room(vendor: &dyn Vendor, forward: impl FnMut() -> Status) -> Status {
+    with_room_for(vendor, 0, forward)
+}
+
+/// Emptying the caches waits for the device, so that is not done for more than the card has.
+#[inline]
+fn with_room_for(vendor: &dyn Vendor, bytes: usize, mut forward: impl FnMut() -> Status) -> Status {
+    let may_fit = || bytes == 0 || vendor.memory().is_none_or(|memory| bytes <= memory.total);
     let had_error = vendor.has_error();
     let status = forward();
-    if status == OUT_OF_MEMORY && give_back_all() {
+    if status == OUT_OF_MEMORY && may_fit() && give_back_all() {
         if !had_error {
             vendor.clear_error();
         }

@@ -18,7 +18,7 @@ import programs
 import pytest
 
 BINARIES = Path(os.environ.get("VRALLOC_BINARIES", Path(__file__).parents[2] / "target/release"))
-SEEDS = int(os.environ.get("VRALLOC_PROGRAMS", "40"))
+SEEDS = int(os.environ.get("VRALLOC_PROGRAMS", "25"))
 PRELOAD = f"{os.environ.get('LD_PRELOAD', '')} {BINARIES / 'libvralloc_preload.so'}"
 SHARED = {
     # Streams that share one of the GPU's queues wait for each other.

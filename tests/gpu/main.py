@@ -11,7 +11,7 @@ from pathlib import Path
 from parts import ROOT, STAGE, all_parts, prepare
 from runner import Runner, report
 
-DEFAULT = ["check", "soak", "c", "card", "full", "serving", "preload", "cpp", "sanitizer", "python"]
+DEFAULT = ["check", "soak", "c", "card", "full", "serving", "comparison", "preload", "cpp", "sanitizer", "python"]
 NAMES = [*DEFAULT, "mpi"]
 # Prints the driver's file, the GPU's architecture and its name. It runs apart, so that this process stays off the GPU.
 PROBE = """

@@ -15,6 +15,7 @@ ROOT = Path(__file__).resolve().parents[2]
 STAGE = ROOT / "build/gpu"
 LIBRARIES = STAGE / "lib"
 SOAK_SECONDS = 15
+COMPARED_PROGRAMS = 60
 # They measure or fill the card's memory, or expect a call to return before a short kernel ends.
 LONE_PRELOAD_TESTS = "test_alone or other_frees or async_free_returns or no_waits or threshold"
 # Their tests start processes or compile, so they are slow one after another.
@@ -116,6 +117,14 @@ def preload_parts(work: Path, architecture: str) -> list[Part]:
     ]
 
 
+def comparison_part(work: Path) -> Part:
+    """It tells by the clock that work is held up, so it must not wait for its turn on the GPU."""
+    shim = Job("the shim build", [sys.executable, "-c", "import vralloc.torch; vralloc.torch.install()"])
+    variables = {"VRALLOC_BINARIES": str(LIBRARIES), "VRALLOC_PROGRAMS": str(COMPARED_PROGRAMS)}
+    job = pytest(work, "comparison", shim, ROOT / "tests/comparison", workers=0, **variables)
+    return Part("comparison", 240, [job], is_alone=True)
+
+
 def cpp_part(work: Path, architecture: str) -> Part:
     folder, report = work / "cpp", work / "cpp.xml"
     script = 'cmake -B "$0" "$@" && cmake --build "$0" --parallel "$(nproc)"'
@@ -159,6 +168,7 @@ def all_parts(work: Path, architecture: str) -> list[Part]:
         check_part(),
         *c_parts(work),
         *preload_parts(work, architecture),
+        comparison_part(work),
         cpp_part(work, architecture),
         sanitizer_part(),
         *python_parts(work),

@@ -24,15 +24,20 @@ def test_what_cannot_be_served_faithfully_goes_to_the_driver(program):
     assert (outcome.count("allocations"), outcome.count("passed_through")) == (1, 2)
 
 
-@pytest.mark.parametrize("scenario", ["order", "what_is_kept", "streams_stay_apart"])
+@pytest.mark.parametrize("scenario", ["order", "what_is_kept", "streams_stay_apart", "a_stream_for_each_request"])
 def test_what_only_a_real_pool_does(program, scenario):
     assert preloaded(*program, scenario).warnings == []
 
 
 @only_cuda
-@pytest.mark.parametrize("scenario", ["peers", "nothing_is_left"])
+@pytest.mark.parametrize("scenario", ["peers", "nothing_is_left", "a_trim_keeps_what_it_is_told_to", "each_block_has_its_own_buffer_id", "a_capture_ends_with_its_stream"])
 def test_what_needs_cuda(program, scenario):
     assert preloaded(*program, scenario).warnings == []
+
+
+@only_cuda
+def test_a_capture_is_safe_however_it_begins(program):
+    unchanged(*program, "other_ways_to_capture")
 
 
 @only_cuda

@@ -187,8 +187,8 @@ def test_a_free_waits_for_a_peer_that_vralloc_enabled_first(build):
 
 
 @only_cuda
-def test_pages_that_may_be_registered_stay_in_place(program):
-    preloaded(*program, "registered_pages_stay", VRALLOC_CONF="strategy:pages")
+def test_a_block_on_pages_has_a_buffer_id_of_its_own(program):
+    preloaded(*program, "carved_blocks_have_their_own_ids", VRALLOC_CONF="strategy:pages")
 
 
 @pytest.mark.parametrize("option", ["guards", "poison"])

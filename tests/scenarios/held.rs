@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use vralloc::allocator::Target;
-use vralloc::device::Trim;
+use vralloc::device::{FreeOrder, Trim};
 use vralloc::stats::Counter;
 use vralloc::units::{GIB, KIB, MIB, StreamHandle};
 
-use crate::rig::Rig;
+use crate::rig::{Rig, on_another_thread};
 
 #[test]
 fn a_released_pool_keeps_nothing() {
@@ -166,4 +166,53 @@ fn idle_pages_that_the_driver_will_not_map_again_are_replaced() {
     rig.allocate(128 * MIB, stream);
     assert_eq!((rig.gpu().stats()[Counter::PageMoves], rig.sim.held_bytes(0)), (0, 256 * MIB));
     rig.assert_sound();
+}
+
+/// The most that is held while four workers replace their streams after so many calls, and a third
+/// of the frees are on another worker's stream.
+fn held_by_changing_streams(calls: u64, calls_of_a_stream: u64) -> u64 {
+    let (rig, mut random) = (Rig::roomy(""), fastrand::Rng::with_seed(1));
+    let mut workers = [0; 4].map(|_| (rig.sim.create_stream(0), Vec::new()));
+    for call in 1..calls {
+        let (other, (stream, blocks)) =
+            (workers[random.usize(..4)].0, &mut workers[call as usize % 4]);
+        let is_ending = call / 4 % calls_of_a_stream == 0;
+        let block = rig.allocate(random.u64(1..=32) << random.u32(10..=20), *stream);
+        rig.sim.launch(*stream, call, block);
+        blocks.push(block);
+        while blocks.len() > if is_ending { 0 } else { 16 } {
+            let block = blocks.swap_remove(random.usize(..blocks.len()));
+            let last = if random.u8(..3) == 0 { other } else { *stream };
+            rig.sim.follow(last, *stream);
+            rig.allocator.free(block.start, FreeOrder::On(last)).unwrap();
+        }
+        rig.sim.advance(*stream, if is_ending { 0 } else { 8 });
+        if is_ending {
+            rig.sim.destroy_stream(std::mem::replace(stream, rig.sim.create_stream(0)));
+        }
+    }
+    assert_eq!(rig.calls("drain"), 0);
+    rig.assert_sound();
+    rig.sim.peak_held_bytes(0)
+}
+
+#[test]
+fn held_memory_levels_off_while_streams_come_and_go() {
+    for calls_of_a_stream in [75, 600] {
+        let [short, long] =
+            [10_000, 100_000].map(|calls| held_by_changing_streams(calls, calls_of_a_stream));
+        assert!(long <= short + short / 4, "{short} bytes, and {long} at ten times the length");
+    }
+}
+
+#[test]
+fn held_memory_levels_off_while_threads_come_and_go() {
+    let rig = Rig::roomy("");
+    let host = rig.allocator.device(Target::Host).unwrap();
+    for _ in 0..4000 {
+        on_another_thread(|| {
+            rig.free(rig.allocator.allocate(host, 4 * KIB, StreamHandle::PER_THREAD).unwrap());
+        });
+    }
+    assert!(host.reserved_bytes() <= 64 * MIB, "{}", host.reserved_bytes());
 }

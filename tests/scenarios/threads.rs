@@ -117,3 +117,15 @@ fn no_old_mapping_is_removed_while_another_thread_moves_pages() {
     assert!(unmaps() > before);
     rig.assert_sound();
 }
+
+#[test]
+fn a_trim_does_not_return_before_what_another_thread_is_giving_back() {
+    let rig = Rig::new("");
+    rig.free(rig.allocate(64 * MIB, rig.attached_stream()));
+    let trim = || rig.gpu().trim(None, Trim::to(0)).unwrap();
+    let later = || {
+        trim();
+        assert_eq!(rig.sim.held_bytes(0), 0);
+    };
+    assert!(!beside_a_stalled(&rig, "unmap", Duration::from_millis(100), trim, later));
+}

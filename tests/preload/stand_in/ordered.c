@@ -140,7 +140,16 @@ static void threads(void) {
   SHOW(figure(default_pool(0), USED));
 }
 
-/* The stand-in's own pools wait and cache nothing, so the scenarios from here on need the preload. */
+/* The stand-in's own pools cache nothing, so the scenarios from here on need the preload. */
+
+/* Memory that is not on pages goes back only after a wait for the device, since freeing it is one. */
+static int wait_that_releases(void *stream) {
+#ifdef HIP
+  return gpu.finish_stream(stream) || gpu.synchronize();
+#else
+  return gpu.finish_stream(stream);
+#endif
+}
 
 static void order(void) {
   void *slow = new_stream(), *other = new_stream(), *pool = default_pool(0);
@@ -155,7 +164,7 @@ static void order(void) {
   stand_in_release(gate);
   MUST(gpu.synchronize());
   CHECK(next[0] == 2);
-  MUST(gpu.free_on(next, other) || gpu.finish_stream(other));
+  MUST(gpu.free_on(next, other) || wait_that_releases(other));
   CHECK(figure(pool, RESERVED) == 0);
 }
 
@@ -165,7 +174,7 @@ static void what_is_kept(void) {
   MUST(gpu.memory(&before, &total) || gpu.free_on(take(16 * MiB, NULL, stream), stream));
   MUST(gpu.finish_stream(stream) || gpu.memory(&after, &total));
   CHECK(figure(pool, RESERVED) >= 16 * MiB && after == before);
-  MUST(gpu.free_on(take(1024 * MiB, NULL, stream), stream) || gpu.finish_stream(stream));
+  MUST(gpu.free_on(take(1024 * MiB, NULL, stream), stream) || wait_that_releases(stream));
   CHECK(figure(pool, RESERVED) <= total / 75);
   set(pool, THRESHOLD, UINT64_MAX);
   MUST(gpu.free_on(take(3000 * MiB, NULL, stream), stream) || gpu.synchronize());
@@ -200,6 +209,25 @@ static void nothing_is_left(void) {
   CHECK(stand_in_usage(0).device_bytes == 0);
 }
 
+/* A server's loop. The stand-in would wait for ever if any of it waited for the held stream. */
+static void a_stream_for_each_request(void) {
+  int gate = stand_in_hold(new_stream());
+  for (int round = 0; round < 30; round++) {
+    void *stream = new_stream();
+    char *block = take(64 * MiB, NULL, stream);
+    MUST(gpu.fill(block, 1, 512, stream) || gpu.finish_stream(stream) || gpu.destroy_stream(stream) || gpu.free(block));
+  }
+  CHECK(figure(default_pool(0), MOST_RESERVED) <= 128 * MiB);
+  stand_in_release(gate);
+}
+
+static void a_trim_keeps_what_it_is_told_to(void) {
+  void *pool = default_pool(0);
+  set(pool, THRESHOLD, UINT64_MAX);
+  MUST(gpu.free_on(take(2000 * MiB, NULL, NULL), NULL) || gpu.synchronize() || gpu.trim_pool(pool, 1001 * MiB));
+  CHECK(figure(pool, RESERVED) >= 1001 * MiB && figure(pool, RESERVED) <= 1100 * MiB);
+}
+
 static void peers(void) {
   char *block = take(4 * MiB, NULL, NULL);
   MUST(gpu.synchronize() || gpu.open_pool(default_pool(0), (int[]){1, 1, 3}, 1));
@@ -231,6 +259,46 @@ static void overflow_ordered(void) { overfill(true); }
 int cuMemAddressReserve(char **, size_t, size_t, void *, uint64_t), cuMemUnmap(char *, size_t);
 int cuMemMap(char *, size_t, size_t, void *, uint64_t);
 
+int cuPointerGetAttribute(void *, int, void *), cuGetProcAddress_v2(const char *, void *, int, uint64_t, int *);
+
+static void each_block_has_its_own_buffer_id(void) {
+  enum { BUFFER_ID = 7 };
+  uint64_t first, again, second;
+  char *block = take(3000 * MiB, NULL, NULL);
+  MUST(cuPointerGetAttribute(&first, BUFFER_ID, block) || cuPointerGetAttribute(&again, BUFFER_ID, block + 99 * MiB));
+  MUST(gpu.free_on(block, NULL));
+  CHECK(take(3000 * MiB, NULL, NULL) == block && cuPointerGetAttribute(&second, BUFFER_ID, block) == 0);
+  CHECK(first == again && first != second);
+  MUST(gpu.free_on(block, NULL) || gpu.synchronize() || gpu.trim_pool(default_pool(0), 0));
+  CHECK(stand_in_usage(0).device_bytes == 0);
+}
+
+/* The stand-in's own pool refuses to allocate in a capture, and a wait for the device would ruin one. */
+static void other_ways_to_capture(void) {
+  const char *names[] = {"cuStreamBeginRecaptureToGraph", "cuStreamBeginFutureCapture"};
+  void *stream = new_stream(), *graph;
+  char *plain, *block;
+  stand_in_set("VERSION", 13050);
+  for (int way = 0; way < 2; way++) {
+    int (*begin)(void *, int, void *, void *, void *);
+    MUST(gpu.allocate(&plain, MiB) || gpu.free_on(take(MiB, NULL, stream), stream));
+    MUST(cuGetProcAddress_v2(names[way], &begin, 13050, 0, NULL) || begin(stream, RELAXED, NULL, NULL, NULL));
+    SHOW(gpu.allocate_on(&block, MiB, stream));
+    SHOW(gpu.free(plain));
+    SHOW(gpu.end_capture(stream, &graph));
+  }
+}
+
+static void a_capture_ends_with_its_stream(void) {
+  void *stream = new_stream();
+  char *block;
+  MUST(gpu.begin_capture(stream, RELAXED) || gpu.destroy_stream(stream));
+  MUST(gpu.allocate(&block, MiB) || gpu.free(block));
+  uint64_t calls = stand_in_calls("cuMemAlloc");
+  MUST(gpu.allocate(&block, MiB) || gpu.free(block));
+  CHECK(stand_in_calls("cuMemAlloc") == calls);
+}
+
 /* A page counts towards the cap of 2 GiB for as long as it has a handle or a mapping. */
 static void overflow_own_pages(void) {
   const int on_gpu[8] = {1, 0, 1, 0};
@@ -253,10 +321,11 @@ int main(int argc, char **argv) {
   gpu_select(0);
   SCENARIO(counters) SCENARIO(pools) SCENARIO(mistakes) SCENARIO(left_to_the_driver) SCENARIO(streams_end)
   SCENARIO(threads) SCENARIO(order) SCENARIO(what_is_kept) SCENARIO(peers) SCENARIO(streams_stay_apart)
-  SCENARIO(nothing_is_left)
+  SCENARIO(nothing_is_left) SCENARIO(a_stream_for_each_request) SCENARIO(a_trim_keeps_what_it_is_told_to)
   SCENARIO(overflow_plain) SCENARIO(overflow_ordered)
 #ifndef HIP
-  SCENARIO(overflow_own_pages)
+  SCENARIO(overflow_own_pages) SCENARIO(each_block_has_its_own_buffer_id) SCENARIO(other_ways_to_capture)
+  SCENARIO(a_capture_ends_with_its_stream)
 #endif
   CHECK(!"a scenario has that name");
 }

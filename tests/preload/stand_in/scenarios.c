@@ -495,14 +495,13 @@ static void vendor_specific(void) {
   MUST(gpu.fill(device_block(8 * MiB), 1, 512, NULL));
 }
 
-static void registered_pages_stay(void) {
-  uint64_t id;
+static void carved_blocks_have_their_own_ids(void) {
+  uint64_t id, next;
   void *page;
   char *block = device_block(4 * MiB);
-  MUST(cuPointerGetAttribute(&id, BUFFER_ID, block));
-  block[3 * MiB] = 7;
-  MUST(gpu.free(block));
-  CHECK(take_page(&page, CARD) == OUT_OF_MEMORY && block[3 * MiB] == 7);
+  MUST(cuPointerGetAttribute(&id, BUFFER_ID, block) || gpu.free(block));
+  CHECK(device_block(4 * MiB) == block && cuPointerGetAttribute(&next, BUFFER_ID, block) == 0 && next != id);
+  MUST(gpu.free(block) || take_page(&page, CARD) || gpu.release_page(page));
   gpu_reset(0);
   CHECK(held() == 0);
 }
@@ -540,16 +539,20 @@ static void ordered_free_from_a_peer(void) {
   }
 }
 
-/* A copy needs no peer access, so only the stream tells of this one. */
+/* It does not wait, and the next block is still a new allocation. */
 static void ordered_free_of_a_registered_block(void) {
-  uint64_t id;
+  uint64_t id, next;
   char *block = device_block(4 * MiB);
-  MUST(cuPointerGetAttribute(&id, BUFFER_ID, block));
-  gpu_select(1);
-  char *copy = device_block(4 * MiB);
-  int gate = stand_in_hold(freeing_stream = new_stream());
-  MUST(cuMemcpyAsync(copy, block, 512, freeing_stream) || stand_in_launch(freeing_stream, write_and_count, copy, 1, 1));
-  check_that_it_waits(free_in_order, block, gate);
+  void *stream = new_stream();
+  int gate = stand_in_hold(stream);
+  MUST(cuPointerGetAttribute(&id, BUFFER_ID, block) || gpu.fill(block, 1, 512, stream));
+  MUST(cuMemFreeAsync(block, stream));
+  stand_in_release(gate);
+  MUST(gpu.synchronize());
+  block = device_block(4 * MiB);
+  CHECK(cuPointerGetAttribute(&next, BUFFER_ID, block) == 0 && next != id);
+  MUST(gpu.free(block));
+  CHECK(held() == 0);
 }
 
 static void ordered_frees_keep_to_the_cap(void) {
@@ -575,7 +578,7 @@ static const struct { const char *name; void (*run)(void); int selects; } scenar
 #ifdef HIP
     ON_DEVICE_0(narrow_range_size),
 #else
-    ON_DEVICE_0(ordered_free_returns), ON_DEVICE_0(registered_pages_stay),
+    ON_DEVICE_0(ordered_free_returns), ON_DEVICE_0(carved_blocks_have_their_own_ids),
     ON_DEVICE_0(ordered_free_from_a_peer), ON_DEVICE_0(ordered_free_of_a_registered_block),
     ON_DEVICE_0(ordered_frees_keep_to_the_cap),
 #endif
