@@ -17,6 +17,8 @@ suite() {
 c_tests/build.sh "$out" target/debug
 c_tests/stand_ins/build.sh "$out"
 cargo test --locked --workspace --test c_suite -- --ignored rocm
+# As on a GPU: many tests to a process, each with its own copy of the library.
+suite "$out/cuda" "$out/suite" -b 50 cuda trim
 STAND_IN_LAG=32 suite "$out/cuda" "$out/soak" cuda 5
 STAND_IN_LAG=32 suite "$out/hip6" "$out/soak" hip 3
 STAND_IN_LAG=32 suite "$out/hip7" "$out/soak" hip 2

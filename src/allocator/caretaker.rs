@@ -103,8 +103,7 @@ impl Caretaker {
             }
             if idle_ms > 0 && activity.has_gone_idle(&device, idle_time) {
                 // What the driver refuses is offered again at the next trim.
-                let _ =
-                    device.trim(None, Trim { patience: Patience::IN_BACKGROUND, ..Trim::to(0) });
+                let _ = device.trim(None, Trim::to(0));
             }
         }
     }

@@ -40,6 +40,24 @@ def test_arrays_come_from_vralloc():
     assert vralloc.memory_allocated() == before
 
 
+def test_a_memory_hook_hears_of_each_array_while_it_is_entered(pool):
+    heard = []
+
+    class Hook(cupy.cuda.MemoryHook):
+        def malloc_postprocess(self, size, mem_ptr, **_):
+            heard.append((size, mem_ptr))
+
+        def free_postprocess(self, mem_ptr, **_):
+            heard.append(mem_ptr)
+
+    before = vralloc.memory_allocated()
+    with Hook():
+        address = new(MIB).data.ptr
+    new(MIB)
+    assert heard == [(MIB, address), address]
+    assert vralloc.memory_allocated() == before and cupy.cuda.get_allocator() == pool.malloc
+
+
 def test_out_of_memory_is_cupys():
     vralloc.set_limit(256 * MIB)
     with pytest.raises(OutOfMemoryError, match="limit set to: 268,435,456") as caught:

@@ -39,7 +39,8 @@ def test_a_dead_graphs_memory_comes_back():
 
 
 @pytest.mark.stand_in
-def test_deleting_a_graph_does_not_wait_for_the_gpu():
+def test_deleting_a_graph_does_not_wait_for_the_gpu(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
     driver, (graph, output) = ctypes.CDLL("libcuda.so.1"), capture_copy(filled(1))
     frees = driver.stand_in_calls(b"cuMemFree")  # The driver's free waits.
     del graph, output

@@ -127,8 +127,8 @@ def test_settings_are_honoured_or_reported(variable):
         assert vralloc.get_limit() == vralloc.device_info().total_bytes // 2
     """
     _, errors = run(code, VRALLOC_TORCH=1, **{variable: settings})
-    assert "of PyTorch: expandable_segments, roundup_power2_divisions\n" in errors
-    assert "of PyTorch: max_split_size_mb\n" in errors
+    assert "of PyTorch: roundup_power2_divisions\n" in errors
+    assert "max_split_size_mb" not in errors, "a library's own call, which the user cannot change"
 
 
 def test_ignored_settings_are_named_at_the_start():
@@ -137,9 +137,53 @@ def test_ignored_settings_are_named_at_the_start():
 
 
 @needs(2, 11)
-def test_an_ignored_setting_is_an_ordinary_warning():
-    with pytest.warns(UserWarning, match="garbage_collection_threshold"):
-        torch._C._accelerator_setAllocatorSettings("garbage_collection_threshold:0.5")
+@pytest.mark.device
+def test_settings_may_be_set_after_the_import():
+    code = """
+        import os, torch, vralloc
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "per_process_memory_fraction:0.25"
+        torch.empty(1, device="cuda")
+        assert vralloc.get_limit() == vralloc.device_info().total_bytes // 4
+    """
+    run(code, VRALLOC_TORCH=1)
+
+
+@needs(2, 11)
+@pytest.mark.device
+def test_a_library_may_send_the_backend_setting_again():
+    code = """
+        import torch
+        torch.empty(1, device="cuda")
+        torch._C._accelerator_setAllocatorSettings("backend:native,expandable_segments:False")
+        assert torch.cuda.get_allocator_backend() == "vralloc"
+    """
+    assert not run(code, VRALLOC_TORCH=1, PYTORCH_CUDA_ALLOC_CONF="backend:native")[1]
+
+
+@needs(2, 11)
+@pytest.mark.device
+def test_a_pool_that_may_not_be_split_works_whatever_backend_was_asked_for():
+    code = """
+        import torch
+        with torch.cuda.use_mem_pool(torch.cuda.MemPool(no_split=True)):
+            assert torch.empty(1 << 20, device="cuda").data_ptr()
+    """
+    run(code, VRALLOC_TORCH=1, PYTORCH_CUDA_ALLOC_CONF="backend:cudaMallocAsync")
+
+
+@pytest.mark.gpu
+def test_a_threads_first_new_tensor_gives_it_a_context():
+    code = """
+        import ctypes, threading, torch
+        first, context = torch.empty(1, device="cuda"), ctypes.c_void_p()
+        def work():
+            torch.empty(1 << 28, device="cuda")
+            ctypes.CDLL("libcuda.so.1").cuCtxGetCurrent(ctypes.byref(context))
+        (thread := threading.Thread(target=work)).start()
+        thread.join()
+        assert context.value
+    """
+    run(code, VRALLOC_TORCH=1)
 
 
 @pytest.mark.device

@@ -34,7 +34,8 @@ def test_a_graph_sleeps_with_the_pool_that_it_was_captured_in_and_keeps_its_cont
     assert holds(output, 2)
 
 
-def test_graphs_on_plain_memory_stay_awake():
+def test_graphs_on_plain_memory_stay_awake(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
     graph, output = capture_copy(filled(1, 32 * MIB))
     graph.replay()
     vralloc.Pool.default().sleep()
