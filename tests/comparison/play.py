@@ -117,10 +117,11 @@ class Player:
         wrong = [slot for slot, words in ends.items() if set(words) - {0, self.expected[slot]}]
         return {"unfinished": [slot for slot, words in ends.items() if not words[1]], "wrong": wrong}
 
-    def look(self, due):
-        deadline = time.monotonic() + PATIENCE / 2
-        while set(due) & set(self.seen()["unfinished"]) and time.monotonic() < deadline:
-            time.sleep(0.0005)
+    def look(self, due, optional):
+        for slots, seconds in (due, PATIENCE / 2), (optional, PATIENCE / 30):
+            deadline = time.monotonic() + seconds
+            while set(slots) & set(self.seen()["unfinished"]) and time.monotonic() < deadline:
+                time.sleep(0.0005)
         time.sleep(0 if self.device.is_stand_in else 0.002)  # for work that should have been held
         return self.seen()
 

@@ -2,7 +2,7 @@
 
 The uses of a block form one chain, each ordered after the last. A gate holds a stream until a later step opens it.
 The generator follows which gates each piece of work lies behind, so it never has the host wait for one, and it knows
-what must have finished at each look.
+what must have finished at each look. A negative gate is one that the work may or may not lie behind.
 """
 
 import random
@@ -63,7 +63,10 @@ class Generator:
             stream.gates.update(*(other.gates for other in self.streams + self.destroyed if other.is_blocking()))
 
     def is_held(self, stream):
-        return bool(self.shut & (stream.gates | (self.legacy.gates if stream.is_blocking() else set())))
+        return self.may_hold(stream.gates | (self.legacy.gates if stream.is_blocking() else set()))
+
+    def may_hold(self, gates):
+        return any(abs(gate) in self.shut for gate in gates)
 
     def hand_over(self, block, stream):
         earlier, block.stream = block.stream, stream
@@ -89,6 +92,10 @@ class Generator:
     def new_block(self, stream, size, pool=0):
         self.blocks.append(block := Block(next(self.names), stream, stream))
         self.emit("allocate", block.name, size, stream.name, pool, on=stream)
+        if self.contract == ORDERED and stream is self.legacy:
+            # The driver makes it a barrier if it reuses memory that another stream has freed.
+            blocking = [other for other in self.streams + self.destroyed if other.is_blocking()]
+            stream.gates |= {-abs(gate) for other in blocking for gate in other.gates}
         return block
 
     def end_block(self, block):
@@ -187,7 +194,9 @@ class Generator:
             self.emit("open", gate)
 
     def look(self):
-        self.emit("look", [slot for slot, gates in self.touches.items() if not gates & self.shut])
+        due = [slot for slot, gates in self.touches.items() if not self.may_hold(gates)]
+        optional = [slot for slot, gates in self.touches.items() if self.may_hold(gates) and not gates & self.shut]
+        self.emit("look", due, optional)
 
     def create_stream(self):
         if len(self.streams) < MOST_STREAMS:

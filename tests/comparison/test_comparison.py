@@ -11,6 +11,7 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import play
@@ -42,8 +43,10 @@ def first_difference(steps, ours, theirs):
     for number, (step, our, their) in enumerate(zip(steps, ours, theirs, strict=False)):
         if our != their and isinstance(our, dict):
             late, early = (sorted({*a["unfinished"]} - {*b["unfinished"]}) for a, b in [(our, their), (their, our)])
-            return f"step {number}, {step[1]}: work that is late: {late}, early: {early}, wrong: {our['wrong']}"
-        if our != their:
+            early = [slot for slot in early if step[1] != "look" or slot not in step[3]]
+            if late or early or our["wrong"]:
+                return f"step {number}, {step[1]}: work that is late: {late}, early: {early}, wrong: {our['wrong']}"
+        elif our != their:
             return f"step {number}, {step[1]}: {our}, where the control saw {their}"
     return None
 
@@ -65,7 +68,9 @@ def test_a_correct_program_sees_no_difference(control, subject, variables):
     if control == "tensors" and not importlib.util.find_spec("torch"):
         pytest.skip("needs PyTorch")
     found = []
-    for seed, (ours, theirs) in enumerate(zip(transcripts(subject, **variables), transcripts(control), strict=True)):
+    with ThreadPoolExecutor() as pool:
+        both = [pool.submit(transcripts, subject, **variables), pool.submit(transcripts, control)]
+    for seed, (ours, theirs) in enumerate(zip(*(each.result() for each in both), strict=True)):
         steps = programs.generate(play.ALLOCATORS[control][1], seed)
         if len(theirs) < len(steps):
             found.append(f"seed {seed} is not correct under the control: {steps[len(theirs) - 1][:2]}, {theirs[-1]}")
