@@ -1,6 +1,6 @@
 //! Allocating and freeing, and finding a block by its address.
 
-use super::thread::THREAD;
+use super::thread::{self, THREAD};
 use super::{Allocator, pressure};
 use crate::device::{
     Block, BlockSpec, Device, FreeOrder, Keep, PoolChoice, PoolId, RangeInfo, Request, SavedBlock,
@@ -39,7 +39,6 @@ impl Placement {
 }
 
 impl Allocator {
-    #[inline(always)]
     pub fn allocate(&self, device: &Device, bytes: u64, stream: StreamHandle) -> Result<Block> {
         self.allocate_with(device, bytes, stream, Placement::USUAL)
     }
@@ -53,31 +52,41 @@ impl Allocator {
         stream: StreamHandle,
         placement: Placement,
     ) -> Result<Block> {
-        if !(1..=MAX_REQUEST).contains(&bytes) {
-            return self.empty_or_absurd(device, bytes, stream);
+        let cached = self.allocate_cached(device, bytes, stream, placement);
+        cached.map_or_else(|| self.allocate_slowly(device, bytes, stream, placement), Ok)
+    }
+
+    /// The part of [`Allocator::allocate_with`] that cannot fail or block.
+    #[inline(always)]
+    pub(crate) fn allocate_cached(
+        &self,
+        device: &Device,
+        bytes: u64,
+        stream: StreamHandle,
+        Placement { pool, alignment, .. }: Placement,
+    ) -> Option<Block> {
+        if !(1..=MAX_REQUEST).contains(&bytes) || self.watchers.are_listening() {
+            return None;
         }
-        // The closure is kept small so that it is inlined.
-        let (pool, tag, shortcut) = THREAD.with(
-            #[inline(always)]
-            |thread| {
-                let pool = placement.pool.unwrap_or(thread.pool.get());
-                (pool, thread.tag.get(), device.shortcut(&thread.shortcuts, stream, pool))
-            },
-        );
-        let block = BlockSpec { bytes, alignment: placement.alignment, tag, is_padded: false };
-        let may_overflow = placement.may_overflow;
-        let request = Request { block, stream, pool, may_overflow };
-        if !self.watchers.are_listening()
-            && let Some(block) = device.allocate_cached(shortcut, &request)
-        {
-            return Ok(block);
-        }
-        // A copy, so that the cached path can keep its own in registers.
-        self.allocate_slowly(device, Request { block, stream, pool, may_overflow })
+        let (routed, tag) = THREAD.with(|thread| (thread.pool.get(), thread.tag.get()));
+        let shortcut = thread::shortcut(device.shortcut_key(stream, pool.unwrap_or(routed)))?;
+        device.allocate_cached(shortcut, BlockSpec { bytes, alignment, tag, is_padded: false })
     }
 
     #[inline(never)]
-    fn allocate_slowly(&self, device: &Device, request: Request) -> Result<Block> {
+    fn allocate_slowly(
+        &self,
+        device: &Device,
+        bytes: u64,
+        stream: StreamHandle,
+        Placement { pool, alignment, may_overflow }: Placement,
+    ) -> Result<Block> {
+        if !(1..=MAX_REQUEST).contains(&bytes) {
+            return self.empty_or_absurd(device, bytes, stream);
+        }
+        let (routed, tag) = THREAD.with(|thread| (thread.pool.get(), thread.tag.get()));
+        let block = BlockSpec { bytes, alignment, tag, is_padded: false };
+        let request = Request { block, stream, pool: pool.unwrap_or(routed), may_overflow };
         if self.watchers.are_listening() {
             return self.allocate_watched(device, &request);
         }
@@ -102,8 +111,19 @@ impl Allocator {
     }
 
     /// Freeing address zero does nothing.
-    #[inline(always)]
     pub fn free(&self, address: Address, order: FreeOrder) -> Result<()> {
+        self.free_cached(address, order).map_or_else(|| self.free_slowly(address, order), Ok)
+    }
+
+    /// The part of [`Allocator::free`] that cannot fail or block.
+    #[inline(always)]
+    pub(crate) fn free_cached(&self, address: Address, order: FreeOrder) -> Option<()> {
+        let owner = self.directory.owner(address).filter(|_| !self.watchers.are_listening())?;
+        self.in_slot(owner.device_slot())?.free_cached(owner.heap(), address, order)
+    }
+
+    #[inline(never)]
+    pub(crate) fn free_slowly(&self, address: Address, order: FreeOrder) -> Result<()> {
         if address == Address(0) {
             return Ok(());
         }
@@ -111,7 +131,7 @@ impl Allocator {
         if self.watchers.are_listening() {
             return self.free_watched((device, heap), address, order);
         }
-        device.free(heap, address, order)
+        device.free(heap, address, order, None)
     }
 
     /// Notes that `stream` uses the block too, until it is freed.
@@ -140,7 +160,6 @@ impl Allocator {
     }
 
     /// The device, and the index of the heap there, whose memory `address` is in.
-    #[inline(always)]
     pub fn owner(&self, address: Address) -> Result<(&Device, usize)> {
         let owner = self.directory.owner(address);
         let found =

@@ -57,21 +57,15 @@ impl Gpus {
 }
 
 impl Allocator {
-    /// Loads the GPU driver if need be, but creates no context.
+    /// The GPU with that index, or the thread's, if it has been asked for before.
     #[inline(always)]
-    pub fn device(&self, target: Target) -> Result<&Device> {
-        if let Target::Gpu { vendor, index } = target
-            && let Some(index) = index.or_else(|| self.gpus.get()?.as_ref().ok()?.current().ok())
-            && let Some(device) = self.in_slot(FIRST_GPU_SLOT + index as usize)
-            && vendor.is_none_or(|vendor| vendor == device.id.kind)
-        {
-            return Ok(device);
-        }
-        self.find_device(target)
+    pub(crate) fn known_gpu(&self, index: Option<u32>) -> Option<&Device> {
+        let index = index.or_else(|| self.gpus.get()?.as_ref().ok()?.current().ok())?;
+        self.in_slot(FIRST_GPU_SLOT + index as usize)
     }
 
-    #[inline(never)]
-    fn find_device(&self, target: Target) -> Result<&Device> {
+    /// Loads the GPU driver if need be, but creates no context.
+    pub fn device(&self, target: Target) -> Result<&Device> {
         let slot = self.slot_of(target)?;
         self.in_slot(slot).map_or_else(|| self.add_device(slot), Ok)
     }

@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 
-use crate::device::{PoolChoice, Shortcuts};
+use crate::device::{PoolChoice, Shortcut, ShortcutKey, Shortcuts};
 use crate::diagnostics::Shortage;
 use crate::sync::thread_local;
 
@@ -23,4 +23,13 @@ thread_local! {
             shortage: Cell::new(None),
         }
     };
+}
+
+/// The closures are kept small so that they are inlined.
+#[inline(always)]
+pub(super) fn shortcut(key: ShortcutKey) -> Option<Shortcut> {
+    if THREAD.with(|thread| thread.shortcuts.latest().key) != key {
+        THREAD.with(|thread| thread.shortcuts.turn_to(key))?;
+    }
+    Some(THREAD.with(|thread| thread.shortcuts.latest()))
 }

@@ -1,7 +1,7 @@
 //! Allocating and freeing while someone listens. The cached path comes here on one test.
 
 use super::Allocator;
-use super::thread::THREAD;
+use super::thread;
 use crate::device::{Block, BlockSpec, Device, FreeOrder, RangeInfo, Request};
 use crate::error::Result;
 use crate::trace::Call;
@@ -12,10 +12,11 @@ impl Allocator {
     #[inline(always)]
     pub(super) fn allocate_watched(&self, device: &Device, request: &Request) -> Result<Block> {
         let Request { block: BlockSpec { bytes, tag, .. }, stream, pool, .. } = *request;
-        let shortcut = THREAD.with(|thread| device.shortcut(&thread.shortcuts, stream, pool));
+        let shortcut = thread::shortcut(device.shortcut_key(stream, pool));
+        let cached = || device.allocate_cached(shortcut?, request.block);
         let block = if self.watchers.are_checking() {
             self.obtain_checked(device, request)?
-        } else if let Some(block) = device.allocate_cached(shortcut, request) {
+        } else if let Some(block) = cached() {
             block
         } else {
             self.obtain(device, request)?
@@ -37,7 +38,7 @@ impl Allocator {
         let (_, heap) = self.owner(block.start)?;
         device.start_checks(heap, block).inspect_err(|_| {
             // The first failure is the one to report.
-            let _ = device.free(heap, block.start, FreeOrder::Allocating);
+            let _ = device.free(heap, block.start, FreeOrder::Allocating, None);
         })
     }
 
@@ -62,9 +63,10 @@ impl Allocator {
         }
         if self.watchers.want_events() {
             let announce = |block: &RangeInfo| self.announce(device, block, true);
-            return device.free_announced(heap, address, order, &announce);
+            return device.free(heap, address, order, Some(&announce));
         }
-        device.free(heap, address, order)
+        let cached = device.free_cached(heap, address, order);
+        cached.map_or_else(|| device.free(heap, address, order, None), Ok)
     }
 
     /// Tells of the blocks that restoring a pool has freed and made.

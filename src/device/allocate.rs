@@ -1,4 +1,4 @@
-//! An allocation, from the cheapest step to the last resort.
+//! An allocation that the [cached path](super::cached) could not serve, from the cheapest step to the last resort.
 
 use super::parts::{Block, Parts, Request};
 use super::route::{Route, route};
@@ -6,25 +6,7 @@ use super::supply::{Reach, Supplied, supply};
 use super::{backlog, fencing, last_resort, tidy};
 use crate::error::Result;
 use crate::policy::Effort;
-use crate::pools::{Shortcut, ShortcutCheck, Shortcuts};
-
-/// The cached path. It takes one lock that no other stream shares, and never blocks.
-#[inline(always)]
-pub fn from_shortcut(parts: &Parts, shortcut: Shortcut, request: &Request) -> Option<Block> {
-    if !is_still_good(parts, shortcut) {
-        return None;
-    }
-    let mut heap = parts.pools.heaps().unsettled(shortcut.heap as usize).lock();
-    if heap.generation() != shortcut.generation {
-        return None;
-    }
-    heap.note_change();
-    let placed = heap.place(&request.block)?;
-    if placed.is_overdrawn {
-        parts.pools.heaps().cover_overdraft(heap);
-    }
-    Some(placed.block)
-}
+use crate::pools::Shortcuts;
 
 /// Each step is tried only if those before it fail.
 #[cold]
@@ -54,29 +36,9 @@ pub fn slowly(parts: &Parts, shortcuts: &Shortcuts, request: &Request) -> Result
 fn from_own_heap(parts: &Parts, route: &Route<'_>, request: &Request) -> Option<Block> {
     let place = || {
         let mut heap = route.heap();
-        heap.place(&request.block).map(|placed| route.finish(parts, heap, placed))
+        heap.place(request.block).map(|placed| route.finish(parts, heap, placed))
     };
     place().or_else(|| {
         fencing::poll_pending(parts, route.index(), fencing::Poll::Quick).then(place)?
     })
-}
-
-#[inline(always)]
-fn is_still_good(parts: &Parts, shortcut: Shortcut) -> bool {
-    let (driver, stream) = (&*parts.driver, shortcut.key.stream);
-    match shortcut.check {
-        ShortcutCheck::NoAnnouncedCapture => {
-            !parts.registry.has_announced_capture() || driver.is_eager(stream)
-        }
-        ShortcutCheck::Stream(check) => check.passes(driver, stream),
-        ShortcutCheck::OtherContext(id) => {
-            driver.current_context_id() == id && has_live_context(parts, shortcut.heap)
-        }
-    }
-}
-
-#[inline(never)]
-fn has_live_context(parts: &Parts, heap: u32) -> bool {
-    let context = parts.pools.heaps().unsettled(heap as usize).lock().stream().context.clone();
-    context.is_alive()
 }

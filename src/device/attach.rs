@@ -45,10 +45,12 @@ fn follow_attachment(parts: &Parts, named: &Stream) {
             if is_detached {
                 cover_last_frees(parts, id, named);
             }
-        } else if follows_a_stream && order != Order::of(&stream) {
-            heap.set_order(Order::of(&stream));
-            heap.void_shortcuts();
+            continue;
         }
+        if follows_a_stream && order != Order::of(&stream) {
+            heap.set_order(Order::of(&stream));
+        }
+        heap.void_shortcuts();
     }
 }
 

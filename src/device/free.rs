@@ -1,4 +1,4 @@
-//! Freeing a block: deciding what must finish before its range is used again.
+//! Freeing a block that the [cached path](cached) could not: deciding what must finish before its range is used again.
 //!
 //! A free fails, leaving its block live, only if the driver cannot say whether a graph is being
 //! captured. Work that cannot be fenced now is left to a later fence or drain.
@@ -8,103 +8,14 @@ use std::sync::Arc;
 use super::describe::{RangeInfo, describe_block, find_block};
 use super::fencing::{self, Poll};
 use super::parts::Parts;
-use super::{backlog, cache_cap, trim};
+use super::{backlog, cache_cap, cached, trim};
 use crate::driver::{CaptureStatus, Place};
 use crate::error::{Result, unless_exiting};
-use crate::heap::{FreeOrder, Notes, Order, StreamCheck};
+use crate::heap::{FreeOrder, Notes, Order};
 use crate::order::{Attachment, Barrier, Capture, Hold, Stream};
-use crate::pools::{HeapGuard, HeapId, Slot};
+use crate::pools::{HeapGuard, HeapId};
 use crate::range::NodeId;
-use crate::sync::SpinGuard;
 use crate::units::{Address, GRANULE, StreamHandle};
-
-/// Frees the block at `address` in heap `index`.
-#[inline(always)]
-pub fn free(parts: &Parts, index: usize, address: Address, order: FreeOrder) -> Result<()> {
-    if free_in_order(parts, index, address, order) {
-        return Ok(());
-    }
-    carefully(parts, index, address, order, None)
-}
-
-/// The cached path, for a block that only its heap's own stream has used. False if it is not one.
-#[inline(always)]
-fn free_in_order(parts: &Parts, index: usize, address: Address, order: FreeOrder) -> bool {
-    let slot = parts.pools.heaps().unsettled(index);
-    let mut heap = slot.lock();
-    let Some(block) = heap.usual_block(address) else { return false };
-    let is_announced = || parts.registry.has_announced_capture();
-    let Some(check) = heap.order().check_for_free(heap.stream(), order, is_announced) else {
-        return false;
-    };
-    if needs_fence(parts, &heap, block, order.barrier()) {
-        return free_with_fence(parts, heap, block, check, order.barrier());
-    }
-    if !matches!(check, StreamCheck::None) {
-        let (handle, generation) = (heap.stream().handle, heap.generation());
-        heap.begin_visit();
-        drop(heap);
-        let has_passed = check.passes(&*parts.driver, handle);
-        heap = slot.lock();
-        heap.end_visit();
-        if !has_passed || heap.generation() != generation || !heap.is_still_usual(block, address) {
-            return false;
-        }
-    }
-    heap.note_change();
-    heap.free_usual(block, None);
-    true
-}
-
-#[inline(always)]
-fn needs_fence(parts: &Parts, heap: &Slot, block: NodeId, barrier: Barrier) -> bool {
-    (barrier == Barrier::Make && heap.stream().is_barrier)
-        || heap.needs_fence(block, || {
-            heap.pool().family().has_several_serving() || parts.registry.attached_count() > 1
-        })
-}
-
-/// The block stays live until its fence is recorded, so nobody is offered it too early.
-#[inline(never)]
-fn free_with_fence(
-    parts: &Parts,
-    mut heap: SpinGuard<'_, Slot>,
-    block: NodeId,
-    check: StreamCheck,
-    barrier: Barrier,
-) -> bool {
-    let (index, generation, address) =
-        (heap.index(), heap.generation(), heap.ranges()[block].start);
-    let (stream, planned) = (heap.stream().clone(), heap.plan_prompt_fence());
-    let stamp = planned.stamp();
-    heap.begin_visit();
-    drop(heap);
-    // The default streams are the current context's, and the legacy one may not be used beside
-    // every capture.
-    let is_default = matches!(stream.handle, StreamHandle::LEGACY | StreamHandle::PER_THREAD);
-    let is_in_order = parts.driver.current_context_id() == stream.context.handle.id
-        && check.passes(&*parts.driver, stream.handle)
-        && !(is_default
-            && matches!(check, StreamCheck::None | StreamCheck::SameContext(_))
-            && !parts.driver.is_eager(stream.handle));
-    let recorded = is_in_order.then(|| planned.record(&stream, barrier)).flatten();
-
-    let mut heap = parts.pools.heaps().lock(index);
-    heap.end_visit();
-    if recorded.is_none() || heap.generation() != generation || !heap.is_still_usual(block, address)
-    {
-        heap.ask_for_fence();
-        return false;
-    }
-    let is_poll_due = recorded.is_some_and(|fence| heap.timeline_mut().add_fence(fence));
-    heap.note_change();
-    heap.free_usual(block, Some(stamp));
-    drop(heap);
-    if is_poll_due {
-        fencing::poll_timeline(parts, index);
-    }
-    true
-}
 
 /// A stream that has used a block.
 struct User {
@@ -128,7 +39,7 @@ pub fn carefully(
     let (mut heap, node) = find_block(parts, index, address)?;
     let info = announce.map(|_| describe_block(parts, &heap, node));
     let is_small = heap.ranges()[node].len < GRANULE;
-    let needs_fence = needs_fence(parts, &heap, node, order.barrier());
+    let needs_fence = cached::needs_fence(parts, &heap, node, order.barrier());
     let Notes { holds: of_graphs, has_overflowed, .. } = heap.end_block(node);
     holds.extend(of_graphs);
     let ended = Ended { heap: heap.id(), node, address, has_overflowed, needs_fence };

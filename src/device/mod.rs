@@ -1,5 +1,5 @@
 //! One device. [`Device`] is a front: its state belongs to `memory`, `pools` and the heaps, and
-//! each file here is one job written over their verbs. An allocation starts in [`allocate`].
+//! each file here is one job written over their verbs. An allocation starts in [`cached`].
 //!
 //! # Lock order
 //!
@@ -18,6 +18,7 @@ mod allocate;
 mod attach;
 mod backlog;
 mod cache_cap;
+mod cached;
 mod census;
 mod checkpoint;
 mod describe;
@@ -61,8 +62,8 @@ use crate::options::Limit;
 use crate::order::{Context, Streams};
 pub use crate::policy::BlockSpec;
 use crate::policy::tuning::HEADROOM;
-pub use crate::pools::{PoolChoice, PoolId, Shortcuts};
-use crate::pools::{PoolKind, Pools, Shortcut, ShortcutKey};
+pub use crate::pools::{PoolChoice, PoolId, Shortcut, ShortcutKey, Shortcuts};
+use crate::pools::{PoolKind, Pools};
 use crate::stats::{Counter, Foreign, Stats};
 use crate::units::{Address, DeviceId, MAX_REQUEST, Span, StreamHandle};
 
@@ -146,18 +147,13 @@ impl Device {
     // Blocks.
 
     #[inline(always)]
-    pub fn shortcut(
-        &self,
-        shortcuts: &Shortcuts,
-        stream: StreamHandle,
-        pool: PoolChoice,
-    ) -> Option<Shortcut> {
-        shortcuts.find(ShortcutKey { epoch: self.parts.pools.epoch(), stream, pool })
+    pub fn shortcut_key(&self, stream: StreamHandle, pool: PoolChoice) -> ShortcutKey {
+        ShortcutKey { epoch: self.parts.pools.epoch(), stream, pool }
     }
 
     #[inline(always)]
-    pub fn allocate_cached(&self, shortcut: Option<Shortcut>, request: &Request) -> Option<Block> {
-        allocate::from_shortcut(&self.parts, shortcut?, request)
+    pub fn allocate_cached(&self, shortcut: Shortcut, spec: BlockSpec) -> Option<Block> {
+        cached::allocate(&self.parts, shortcut, spec)
     }
 
     pub fn allocate_slowly(&self, shortcuts: &Shortcuts, request: &Request) -> Result<Block> {
@@ -184,19 +180,19 @@ impl Device {
     }
 
     #[inline(always)]
-    pub fn free(&self, index: usize, address: Address, order: FreeOrder) -> Result<()> {
-        free::free(&self.parts, index, address, order)
+    pub fn free_cached(&self, index: usize, address: Address, order: FreeOrder) -> Option<()> {
+        cached::free(&self.parts, index, address, order)
     }
 
     /// `announce` runs after the block has ended, and before its address can be handed out again.
-    pub fn free_announced(
+    pub fn free(
         &self,
         index: usize,
         address: Address,
         order: FreeOrder,
-        announce: &dyn Fn(&RangeInfo),
+        announce: Option<&dyn Fn(&RangeInfo)>,
     ) -> Result<()> {
-        free::carefully(&self.parts, index, address, order, Some(announce))
+        free::carefully(&self.parts, index, address, order, announce)
     }
 
     pub fn mark_used(&self, index: usize, address: Address, stream: StreamHandle) -> Result<()> {

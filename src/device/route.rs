@@ -102,7 +102,7 @@ fn route_with<'a>(
     if let Some(capture) = graph.take_if(|_| heap.order() == Order::Graph) {
         heap.join_capture(capture);
     }
-    let check = shortcut_check(heap.order(), &stream, current_context);
+    let check = shortcut_check(heap.order_of_frees(), &stream, current_context);
     let check = check.filter(|_| Arc::ptr_eq(&stream, heap.stream()));
     if let Some((shortcuts, check)) = shortcuts.zip(check) {
         shortcuts.remember(Shortcut {

@@ -4,32 +4,33 @@ use std::ffi::c_void;
 
 use super::arguments::{Output, address, check_flags, handle, pointer, read_sized};
 use super::pools::pool_id;
-use super::status::{call, let_go};
+use super::status::{call, let_go, try_cached};
 use super::types::{
-    VRALLOC_REQUEST_NO_OVERFLOW, VRALLOC_REQUEST_UNROUTED, VRALLOC_TRIM_AT_LEAST,
+    VRALLOC_OK, VRALLOC_REQUEST_NO_OVERFLOW, VRALLOC_REQUEST_UNROUTED, VRALLOC_TRIM_AT_LEAST,
     VRALLOC_TRIM_KEEP_HOST_PAGES, VRALLOC_TRIM_NO_WAIT, VRALLOC_TRIM_WAIT, vralloc_block,
     vralloc_device, vralloc_pool, vralloc_request, vralloc_status,
 };
-use crate::allocator::{Allocator, Placement};
-use crate::device::{FreeOrder, Keep, Patience, PoolChoice, Trim};
+use crate::allocator::Placement;
+use crate::device::{Block, Device, FreeOrder, Keep, Patience, PoolChoice, Trim};
 use crate::error::{Error, Result, unless_exiting};
 
 #[inline(always)]
-fn allocate(
-    allocator: &Allocator,
-    device: vralloc_device,
-    bytes: usize,
-    stream: *mut c_void,
-    placement: Placement,
-    out: Output<'_, vralloc_block>,
-) -> Result<()> {
-    let device = device.find(allocator)?;
-    let block = allocator.allocate_with(device, bytes as u64, handle(stream), placement)?;
-    out.set(vralloc_block {
-        ptr: pointer(block.start),
-        size: block.len as usize,
-        device: device.id.into(),
-    })
+fn describe(block: Block, device: &Device) -> vralloc_block {
+    vralloc_block { ptr: pointer(block.start), size: block.len as usize, device: device.id.into() }
+}
+
+/// Each caller's closure gets it a copy of the cached path, with the order known.
+#[inline(always)]
+fn free(ptr: *mut c_void, order: impl Fn() -> FreeOrder) -> vralloc_status {
+    #[inline(never)]
+    fn slowly(ptr: *mut c_void, order: FreeOrder) -> vralloc_status {
+        let_go(|allocator| allocator.free_slowly(address(ptr), order))
+    }
+    let is_done = try_cached(
+        #[inline(always)]
+        |allocator| allocator.free_cached(address(ptr), order()),
+    );
+    if is_done { VRALLOC_OK } else { slowly(ptr, order()) }
 }
 
 /// Allocates a block for work queued on `stream` from now on. Its contents are not cleared.
@@ -43,18 +44,26 @@ pub unsafe extern "C" fn vralloc_allocate(
     stream: *mut c_void,
     out: *mut vralloc_block,
 ) -> vralloc_status {
-    call(
+    let is_done = try_cached(
         #[inline(always)]
         |allocator| {
             // SAFETY: the header's contract.
-            let out = unsafe { Output::new(out, "out") }?;
-            allocate(allocator, device, bytes, stream, Placement::USUAL, out)
+            let (out, device) = (unsafe { Output::optional(out) }?, device.known_gpu(allocator)?);
+            let (bytes, stream) = (bytes as u64, handle(stream));
+            let block = allocator.allocate_cached(device, bytes, stream, Placement::USUAL)?;
+            out.set(describe(block, device)).ok()
         },
-    )
+    );
+    if is_done {
+        return VRALLOC_OK;
+    }
+    // SAFETY: the same contract.
+    unsafe { vralloc_allocate_with(device, bytes, stream, std::ptr::null(), out) }
 }
 
 /// Like vralloc_allocate, with a pool, an alignment or flags. `request` may be NULL.
 #[unsafe(no_mangle)]
+#[inline(never)]
 pub unsafe extern "C" fn vralloc_allocate_with(
     device: vralloc_device,
     bytes: usize,
@@ -68,7 +77,9 @@ pub unsafe extern "C" fn vralloc_allocate_with(
             (Output::new(out, "out")?, (!request.is_null()).then(|| read_sized(request, "request")))
         };
         let placement = request.map_or(Ok(Placement::USUAL), |request| request?.placement())?;
-        allocate(allocator, device, bytes, stream, placement, out)
+        let device = device.known_gpu(allocator).map_or_else(|| device.find(allocator), Ok)?;
+        let block = allocator.allocate_with(device, bytes as u64, handle(stream), placement)?;
+        out.set(describe(block, device))
     })
 }
 
@@ -91,10 +102,7 @@ impl vralloc_request {
 /// Like cudaFreeAsync, a free on the legacy stream is a barrier for all streams with default flags.
 #[unsafe(no_mangle)]
 pub extern "C" fn vralloc_free(ptr: *mut c_void) -> vralloc_status {
-    let_go(
-        #[inline(always)]
-        |allocator| allocator.free(address(ptr), FreeOrder::Allocating),
-    )
+    free(ptr, || FreeOrder::Allocating)
 }
 
 /// Like vralloc_free, with the contract of PyTorch's and CuPy's caches. It makes no barrier, and an
@@ -102,10 +110,7 @@ pub extern "C" fn vralloc_free(ptr: *mut c_void) -> vralloc_status {
 /// get the memory at once, and others get it in a shortage or from VRALLOC_TRIM_WAIT.
 #[unsafe(no_mangle)]
 pub extern "C" fn vralloc_free_cached(ptr: *mut c_void) -> vralloc_status {
-    let_go(
-        #[inline(always)]
-        |allocator| allocator.free(address(ptr), FreeOrder::Cached),
-    )
+    free(ptr, || FreeOrder::Cached)
 }
 
 /// Frees a block once the work queued so far on `stream` is done. Order the allocating stream's
@@ -115,17 +120,14 @@ pub extern "C" fn vralloc_free_cached(ptr: *mut c_void) -> vralloc_status {
 /// for all work in their contexts, in the allocating stream's, and in the caller's.
 #[unsafe(no_mangle)]
 pub extern "C" fn vralloc_free_on(ptr: *mut c_void, stream: *mut c_void) -> vralloc_status {
-    let_go(
-        #[inline(always)]
-        |allocator| allocator.free(address(ptr), FreeOrder::On(handle(stream))),
-    )
+    free(ptr, || FreeOrder::On(handle(stream)))
 }
 
 /// Frees a block that no queued work on its allocating stream uses any more. That stream is not
 /// touched.
 #[unsafe(no_mangle)]
 pub extern "C" fn vralloc_free_idle(ptr: *mut c_void) -> vralloc_status {
-    let_go(|allocator| allocator.free(address(ptr), FreeOrder::Idle))
+    let_go(|allocator| allocator.free_slowly(address(ptr), FreeOrder::Idle))
 }
 
 /// Says that `stream` uses the block too, so that its free waits for that stream as well. Until

@@ -29,7 +29,6 @@ pub struct vralloc_device_info {
 }
 
 impl vralloc_device {
-    #[inline(always)]
     pub(super) fn target(self) -> Result<Target> {
         let index = match self.index {
             VRALLOC_CURRENT => None,
@@ -46,15 +45,15 @@ impl vralloc_device {
         }
     }
 
+    /// The device, if it is named in the usual way and has been asked for before.
     #[inline(always)]
+    pub(super) fn known_gpu(self, allocator: &Allocator) -> Option<&Device> {
+        let index = (self.index != VRALLOC_CURRENT).then_some(self.index as u32);
+        (self.kind == VRALLOC_GPU).then(|| allocator.known_gpu(index))?
+    }
+
     pub(super) fn find(self, allocator: &Allocator) -> Result<&Device> {
-        // The usual name is spelt out, so that its path has no decoding left.
-        match self {
-            vralloc_device { kind: VRALLOC_GPU, index: VRALLOC_CURRENT } => {
-                allocator.device(Target::CURRENT_GPU)
-            }
-            _ => allocator.device(self.target()?),
-        }
+        allocator.device(self.target()?)
     }
 
     /// `None` for a device that has never been asked for. It loads no driver.

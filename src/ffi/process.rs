@@ -42,6 +42,7 @@ fn start() -> Result<&'static Allocator> {
 }
 
 /// The allocator if it is sound and has been used.
+#[inline(always)]
 pub(super) fn started() -> Option<&'static Allocator> {
     ALLOCATOR.get().filter(|_| HEALTH.load(Ordering::Relaxed) == SOUND)
 }

@@ -53,6 +53,22 @@ pub(super) fn let_go(body: impl FnOnce(&'static Allocator) -> Result<()>) -> vra
     )
 }
 
+/// Runs a cached path. False if it has done nothing, or has panicked, which the next call reports.
+#[inline(always)]
+pub(super) fn try_cached(body: impl FnOnce(&'static Allocator) -> Option<()>) -> bool {
+    let attempt = AssertUnwindSafe(
+        #[inline(always)]
+        || body(process::started()?),
+    );
+    catch_unwind(attempt).unwrap_or_else(|_| poisoned()).is_some()
+}
+
+#[cold]
+fn poisoned() -> Option<()> {
+    process::poison();
+    None
+}
+
 #[inline(always)]
 pub(super) fn guarded(body: impl FnOnce() -> Result<()>) -> vralloc_status {
     match catch_unwind(AssertUnwindSafe(body)) {

@@ -3,70 +3,87 @@
 use std::sync::Arc;
 
 use crate::policy::Work;
-use crate::stats::{Account, Member};
+use crate::stats::{Account, Lease, Member};
 use crate::units::SizeClass;
 
 pub struct Counts {
-    /// The bytes of live blocks, by size class.
-    live: [u64; 2],
-    /// The bytes of freed blocks that still count as active, since other streams may use them.
-    freed_but_active: [u64; 2],
+    lease: Lease,
+    live_bytes: u64,
+    /// By size class, and without the lease's. A freed block is active while streams may use it.
+    active_bytes: [u64; 2],
+    /// Without the lease's.
     work: Work,
-    device: Member,
-    /// The default pool has no figures of its own.
-    pool: Option<Box<Member>>,
+    /// Of the device, and of the pool unless that is the default one.
+    members: Vec<Member>,
 }
 
 impl Counts {
     pub fn new(heap: usize, device: Arc<Account>, pool: Option<Arc<Account>>) -> Counts {
+        let accounts = [device].into_iter().chain(pool);
         Counts {
-            live: [0; 2],
-            freed_but_active: [0; 2],
+            lease: Lease::default(),
+            live_bytes: 0,
+            active_bytes: [0; 2],
             work: Work::default(),
-            device: Member::new(device, heap),
-            pool: pool.map(|account| Box::new(Member::new(account, heap))),
+            members: accounts.map(|account| Member::new(account, heap)).collect(),
         }
     }
 
     /// False if that overdraws a ledger.
     #[inline(always)]
     pub(super) fn allocate(&mut self, class: SizeClass, requested: u64, len: u64) -> bool {
-        self.live[class as usize] += len;
-        self.work = self.work.with_block(len);
-        let in_pool = self.pool.as_mut().is_none_or(|pool| pool.allocate(class, requested, len));
-        self.device.allocate(class, requested, len) & in_pool
+        self.live_bytes += len;
+        self.lease.allocate(class, requested, len) || self.renew_lease(class)
     }
 
     #[inline(always)]
     pub(super) fn free_and_deactivate(&mut self, class: SizeClass, requested: u64, len: u64) {
-        self.live[class as usize] -= len;
-        self.device.free_and_deactivate(class, requested, len);
-        if let Some(pool) = &mut self.pool {
-            pool.free_and_deactivate(class, requested, len);
+        self.live_bytes -= len;
+        if !self.lease.free(class, requested, len) {
+            self.renew_lease(class);
         }
     }
 
+    #[cold]
+    #[inline(never)]
+    fn renew_lease(&mut self, busier: SizeClass) -> bool {
+        let fits = self.end_lease();
+        if fits {
+            self.lease.renew(self.members.iter_mut(), busier);
+        }
+        fits
+    }
+
+    fn end_lease(&mut self) -> bool {
+        self.work = self.work();
+        self.active_bytes = SizeClass::BOTH.map(|class| self.active_bytes_of(class));
+        self.lease.end(self.members.iter_mut())
+    }
+
     pub(super) fn free(&mut self, class: SizeClass, requested: u64, len: u64) {
-        self.live[class as usize] -= len;
-        self.freed_but_active[class as usize] += len;
+        self.live_bytes -= len;
         self.members().for_each(|member| member.free(class, requested, len));
     }
 
     pub(super) fn deactivate(&mut self, class: SizeClass, len: u64) {
-        self.freed_but_active[class as usize] -= len;
         self.members().for_each(|member| member.deactivate(class, len));
+        self.active_bytes[class as usize] -= len;
     }
 
+    /// They are up to date.
     pub(super) fn members(&mut self) -> impl Iterator<Item = &mut Member> {
-        std::iter::once(&mut self.device).chain(self.pool.as_deref_mut())
+        self.end_lease();
+        self.members.iter_mut()
     }
 
+    #[inline(always)]
     pub fn live_bytes(&self) -> u64 {
-        self.live[0] + self.live[1]
+        self.live_bytes
     }
 
     pub fn active_bytes_of(&self, class: SizeClass) -> u64 {
-        self.live[class as usize] + self.freed_but_active[class as usize]
+        let [.., rise] = self.lease.rise(class);
+        self.active_bytes[class as usize].wrapping_add_signed(rise)
     }
 
     pub fn active_bytes(&self) -> u64 {
@@ -75,6 +92,7 @@ impl Counts {
 
     /// All the blocks that it has ever counted.
     pub fn work(&self) -> Work {
-        self.work
+        let [blocks, _, bytes] = self.lease.added();
+        self.work.plus(Work { blocks: blocks as u64, bytes: bytes as u64 })
     }
 }

@@ -181,19 +181,21 @@ impl Heap {
 
     /// Places a block in a hole that the heap already has.
     #[inline(always)]
-    pub fn place(&mut self, spec: &BlockSpec) -> Option<Placed> {
-        if !self.strategy.has_pages() || spec.alignment != MIN_ALIGNMENT || spec.is_padded {
-            return self.place_unusual(*spec);
+    pub fn place(&mut self, spec: BlockSpec) -> Option<Placed> {
+        let BlockSpec { bytes, alignment, tag, is_padded } = spec;
+        if !self.strategy.has_pages() || alignment != MIN_ALIGNMENT || is_padded {
+            // A copy, so that the usual case can keep its own in registers.
+            return self.place_unusual(BlockSpec { bytes, alignment, tag, is_padded });
         }
         let len = (spec.bytes + MIN_ALIGNMENT - 1) & !(MIN_ALIGNMENT - 1);
-        let (class, label) = (SizeClass::of(len), self.label(spec));
-        let node = self.ranges.place_cached(class, len, label)?;
-        Some(self.count_block(node))
+        let class = SizeClass::of(len);
+        let (node, start) = self.ranges.place_by_fit(class, len, self.label(&spec))?;
+        let is_overdrawn = !self.counts.allocate(class, spec.bytes, len);
+        Some(Placed { block: Span { start, len }, node, is_overdrawn })
     }
 
     #[inline(never)]
     fn place_unusual(&mut self, spec: BlockSpec) -> Option<Placed> {
-        self.settle();
         let need = self.strategy.need(&spec, false);
         let Need { class, hole_len, .. } = need;
         let hole = match self.strategy.reuse() {
@@ -238,19 +240,13 @@ impl Heap {
 
     pub fn place_at(&mut self, hole: NodeId, span: Span, spec: &BlockSpec) -> Placed {
         let node = self.ranges.place_at(hole, span, self.label(spec));
-        self.count_block(node)
+        let is_overdrawn = !self.counts.allocate(self.ranges[node].class, spec.bytes, span.len);
+        Placed { block: span, node, is_overdrawn }
     }
 
     #[inline(always)]
     fn label(&self, spec: &BlockSpec) -> Label {
         Label { requested: spec.bytes, stream: self.stream.serial, tag: spec.tag }
-    }
-
-    #[inline(always)]
-    fn count_block(&mut self, id: NodeId) -> Placed {
-        let node = &self.ranges[id];
-        let (class, requested, block) = (node.class, node.label.requested, node.span());
-        Placed { block, node: id, is_overdrawn: !self.counts.allocate(class, requested, block.len) }
     }
 
     /// Makes `stream`, which need not be the heap's own, the stream of a block just placed.
@@ -303,6 +299,7 @@ impl Heap {
             || self.may_be_a_dead_streams()
             || (node.class == SizeClass::Large
                 && has_siblings()
+                && self.order != Order::Graph
                 && is_worth_a_fence(node.len, || self.ranges.merged_len(block)))
     }
 
@@ -317,13 +314,7 @@ impl Heap {
         });
         self.counts.free_and_deactivate(class, requested, span.len);
         self.free_log.note(span, stamp);
-        self.ranges.free_cached(block, stamp);
-    }
-
-    /// Completes what the cached path has left undone. Every other use of the heap begins with it.
-    #[inline(always)]
-    pub fn settle(&mut self) {
-        self.ranges.settle();
+        self.ranges.free(block, stamp);
     }
 
     /// Ends a block and counts its free. Its range stays set aside until [`Heap::release_ended`].

@@ -39,15 +39,18 @@ impl Owner {
 }
 
 pub struct Directory {
-    leaves: Box<[OnceLock<Box<Leaf>>]>,
+    leaves: Box<[OnceLock<Box<Leaf>>; LEAVES]>,
     /// Spans that do not consist of whole granules, by start.
     ragged: RwLock<BTreeMap<Address, (u64, Owner)>>,
 }
 
 impl Default for Directory {
     fn default() -> Directory {
-        let leaves = (0..LEAVES).map(|_| OnceLock::new()).collect();
-        Directory { leaves, ragged: RwLock::default() }
+        let leaves: Box<[_]> = (0..LEAVES).map(|_| OnceLock::new()).collect();
+        Directory {
+            leaves: leaves.try_into().expect("it has that length"),
+            ragged: RwLock::default(),
+        }
     }
 }
 

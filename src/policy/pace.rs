@@ -18,12 +18,6 @@ pub struct Work {
 }
 
 impl Work {
-    #[inline(always)]
-    pub fn with_block(self, len: u64) -> Work {
-        self.plus(Work { blocks: 1, bytes: len })
-    }
-
-    #[inline(always)]
     pub fn plus(self, more: Work) -> Work {
         Work { blocks: self.blocks + more.blocks, bytes: self.bytes.wrapping_add(more.bytes) }
     }

@@ -66,15 +66,13 @@ impl Heaps {
 
     /// For the cached path alone, which calls [`Slot::note_change`] itself.
     #[inline(always)]
-    pub fn unsettled(&self, index: usize) -> &SpinLock<Slot> {
+    pub fn slot(&self, index: usize) -> &SpinLock<Slot> {
         &self.slots[index]
     }
 
     /// For reading.
     pub fn lock(&self, index: usize) -> SpinGuard<'_, Slot> {
-        let mut slot = self.slots[index].lock();
-        slot.settle();
-        slot
+        self.slots[index].lock()
     }
 
     pub fn open(&self, index: usize) -> HeapGuard<'_> {

@@ -40,6 +40,8 @@ pub struct Shortcut {
 
 /// It has no destructor, so it can be used while its thread exits.
 pub struct Shortcuts {
+    /// A copy of the one that was used last.
+    latest: Cell<Shortcut>,
     slots: [Cell<Shortcut>; SLOTS],
     /// For each slot, the number of the call to [`Shortcuts::remember`] that filled it.
     filled_at: [Cell<u32>; SLOTS],
@@ -47,16 +49,11 @@ pub struct Shortcuts {
 }
 
 impl ShortcutKey {
-    #[inline(always)]
-    fn first_slot(self) -> usize {
+    fn slots(self) -> impl Iterator<Item = usize> {
         const SPREAD: u64 = 0x9e37_79b9_7f4a_7c15;
         let mixed =
             (self.stream.0 as u64).wrapping_add(self.pool.bits() << 12).wrapping_add(self.epoch);
-        (mixed.wrapping_mul(SPREAD) >> (u64::BITS - SLOTS.ilog2())) as usize
-    }
-
-    fn slots(self) -> impl Iterator<Item = usize> {
-        let first = self.first_slot();
+        let first = (mixed.wrapping_mul(SPREAD) >> (u64::BITS - SLOTS.ilog2())) as usize;
         (first..first + SLOTS_SEARCHED).map(|slot| slot % SLOTS)
     }
 }
@@ -70,23 +67,27 @@ impl Shortcuts {
             generation: 0,
         };
         Shortcuts {
+            latest: Cell::new(UNUSED),
             slots: [const { Cell::new(UNUSED) }; SLOTS],
             filled_at: [const { Cell::new(0) }; SLOTS],
             remembered: Cell::new(0),
         }
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn position(&self, key: ShortcutKey) -> Option<usize> {
         key.slots().find(|&slot| self.slots[slot].get().key == key)
     }
 
     #[inline(always)]
-    pub fn find(&self, key: ShortcutKey) -> Option<Shortcut> {
-        let first = key.first_slot();
-        let is_first = self.slots[first].get().key == key;
-        let slot = if is_first { first } else { self.position(key)? };
-        Some(self.slots[slot % SLOTS].get())
+    pub fn latest(&self) -> Shortcut {
+        self.latest.get()
+    }
+
+    /// Makes the shortcut for `key` the latest, if there is one.
+    #[inline(never)]
+    pub fn turn_to(&self, key: ShortcutKey) -> Option<()> {
+        self.position(key).map(|slot| self.latest.set(self.slots[slot].get()))
     }
 
     /// It replaces the oldest shortcut within reach.
@@ -95,6 +96,7 @@ impl Shortcuts {
         let age = |&slot: &usize| now.wrapping_sub(self.filled_at[slot].get());
         let oldest = || shortcut.key.slots().min_by_key(|slot| std::cmp::Reverse(age(slot)));
         if let Some(slot) = self.position(shortcut.key).or_else(oldest) {
+            self.latest.set(shortcut);
             self.slots[slot].set(shortcut);
             self.filled_at[slot].set(now);
             self.remembered.set(now);

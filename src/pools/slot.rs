@@ -122,6 +122,18 @@ impl Slot {
         self.is_reachable
     }
 
+    /// Outside captures, a heap that graphs share takes frees as its attached stream's own would.
+    #[inline(always)]
+    pub fn order_of_frees(&self) -> Order {
+        match self.order() {
+            Order::Graph if self.is_reachable && self.pool.is_for_graphs() => {
+                let attached = |announces_captures| Order::Attached { announces_captures };
+                self.stream().announces_captures().map_or(Order::Graph, attached)
+            }
+            order => order,
+        }
+    }
+
     /// Whether its holes may lie on host pages, or on pages that a wake has anchored to swap them.
     pub fn may_have_holes_on_host(&self) -> bool {
         let is_marked = self.extents().overflow_bytes() > 0 || self.extents().has_anchors();

@@ -3,13 +3,13 @@
 //! A table indexed by address would cost 16 KiB a page; this costs 8 to 16 bytes a block and one
 //! multiplication. It grows a few buckets at a time (linear hashing), so no call rehashes it all.
 
-use super::node::{NodeId, Nodes, State};
-use crate::units::Address;
+use super::node::{Node, NodeId};
+use crate::units::{Address, MIN_ALIGNMENT};
 
 const FIRST_BUCKETS: usize = 256;
 const BUCKETS_ADDED: usize = 32;
 /// 2^64 over the golden ratio, which spreads evenly spaced addresses evenly.
-const SPREAD: u64 = 0x9e37_79b9_7f4a_7c15;
+const SPREAD: u64 = 0x9e37_79b9_7f4a_7c15 / MIN_ALIGNMENT;
 
 pub(super) struct Index {
     /// At least twice `len`, if the host has the memory.
@@ -30,13 +30,13 @@ impl Index {
 
     #[inline(always)]
     fn bucket(&self, start: Address) -> usize {
-        let bucket = ((start.0 >> 9).wrapping_mul(SPREAD) >> 32) as usize & self.mask;
+        let bucket = (start.0.wrapping_mul(SPREAD) >> 32) as usize & self.mask;
         if bucket < self.buckets.len() { bucket } else { bucket & (self.mask >> 1) }
     }
 
     /// Adds a node that has just become live.
     #[inline(always)]
-    pub fn insert(&mut self, nodes: &mut Nodes, id: NodeId) {
+    pub fn insert(&mut self, nodes: &mut [Node], id: NodeId) {
         self.link(nodes, id);
         self.len += 1;
         if self.len * 2 > self.buckets.len() {
@@ -45,15 +45,15 @@ impl Index {
     }
 
     #[inline(always)]
-    fn link(&mut self, nodes: &mut Nodes, id: NodeId) {
+    fn link(&mut self, nodes: &mut [Node], id: NodeId) {
         let node = &mut nodes[id];
         let bucket = self.bucket(node.start);
-        node.next = std::mem::replace(&mut self.buckets[bucket], id);
+        (node.list, node.next) = (bucket as u32, std::mem::replace(&mut self.buckets[bucket], id));
     }
 
     /// Adds a few buckets, each of which takes about half the nodes of an old one.
     #[cold]
-    fn grow(&mut self, nodes: &mut Nodes) {
+    fn grow(&mut self, nodes: &mut [Node]) {
         if self.buckets.try_reserve(BUCKETS_ADDED).is_err() {
             return;
         }
@@ -71,17 +71,20 @@ impl Index {
     }
 
     #[inline(always)]
-    pub fn find(&self, nodes: &Nodes, start: Address) -> Option<NodeId> {
+    pub fn find(&self, nodes: &[Node], start: Address) -> Option<NodeId> {
         let mut id = self.buckets[self.bucket(start)];
-        while id != NodeId::NIL && nodes[id].start != start {
+        while id != NodeId::NIL {
+            if nodes[id].start == start {
+                return Some(id);
+            }
             id = nodes[id].next;
         }
-        (nodes[id].state == State::Live).then_some(id)
+        None
     }
 
     #[inline(always)]
-    pub fn remove(&mut self, nodes: &mut Nodes, id: NodeId) {
-        let (bucket, next) = (self.bucket(nodes[id].start), nodes[id].next);
+    pub fn remove(&mut self, nodes: &mut [Node], id: NodeId) {
+        let (bucket, next) = (nodes[id].list as usize, nodes[id].next);
         let mut link = &mut self.buckets[bucket];
         while *link != id {
             let at = *link;

@@ -7,40 +7,33 @@ mod bins;
 mod index;
 mod node;
 mod runs;
-mod undo;
 
 use std::collections::BTreeMap;
 
 use bins::Bins;
 use index::Index;
 pub use node::{Label, Node, NodeId, Stamp, State};
-use node::{NODES_FOR_A_CHANGE, Nodes};
+use node::{NODES_FOR_A_CHANGE, Nodes, Unused};
 use runs::Run;
 pub use runs::{RunEnd, Side};
-use undo::LastPlaced;
 
 use crate::units::{Address, SizeClass, Span};
 
 pub struct Ranges {
     nodes: Nodes,
     index: Index,
-    /// How many holes each size class has.
-    holes: [u64; 2],
     bins: Bins,
     runs: BTreeMap<Address, Run>,
-    last_placed: LastPlaced,
 }
 
 impl Ranges {
-    /// With `roomy_lowest_first`, the largest holes are used in address order, not by size.
-    pub fn new(roomy_lowest_first: bool) -> Ranges {
+    /// With `roomy_share_a_bin`, the largest holes are used in address order, not by size.
+    pub fn new(roomy_share_a_bin: bool) -> Ranges {
         Ranges {
             nodes: Nodes::new(),
             index: Index::new(),
-            holes: [0; 2],
-            bins: Bins::new(roomy_lowest_first),
+            bins: Bins::new(roomy_share_a_bin),
             runs: BTreeMap::new(),
-            last_placed: LastPlaced::default(),
         }
     }
 }
@@ -81,21 +74,26 @@ impl Ranges {
     }
 
     pub fn hole_count(&self, class: SizeClass) -> u64 {
-        self.holes[class as usize]
+        self.bins.count(class)
     }
 
     pub fn is_whole_run(&self, id: NodeId) -> bool {
         [self[id].before, self[id].after].iter().all(|&side| self[side].state == State::Edge)
     }
 
-    /// Out of line, the compiler knows that nodes do not alias `self`, which saves more than the
-    /// call costs. The same goes for [`Ranges::free`].
+    /// Makes a block where [`Ranges::good_fit`] says. Returns it and its address.
+    ///
+    /// Out of line, it has the registers to itself. The same goes for [`Ranges::free`].
     #[inline(never)]
-    fn place_by_fit(&mut self, class: SizeClass, len: u64, label: Label) -> Option<NodeId> {
-        if !self.nodes.has_room() {
-            return None;
-        }
-        self.good_fit(class, len).map(|hole| self.place(hole, len, label))
+    pub fn place_by_fit(
+        &mut self,
+        class: SizeClass,
+        len: u64,
+        label: Label,
+    ) -> Option<(NodeId, Address)> {
+        let hole = self.nodes.has_room().then(|| self.good_fit(class, len))??;
+        let start = self[hole].start;
+        Some((self.place(hole, len, label), start))
     }
 
     /// Whether the host has the memory to describe another block.
@@ -106,24 +104,25 @@ impl Ranges {
     /// Ends a block and makes it a hole.
     #[inline(never)]
     pub fn free(&mut self, block: NodeId, stamp: Stamp) {
-        self.end(block);
-        self.release(block, stamp);
+        let (nodes, unused) = self.nodes.split();
+        self.index.remove(nodes, block);
+        merge(nodes, unused, &mut self.bins, block, stamp);
     }
 
     /// Makes the first `len` bytes of `hole` a block, in constant time.
     #[inline(always)]
     pub fn place(&mut self, hole: NodeId, len: u64, label: Label) -> NodeId {
-        let block = if self[hole].len == len {
-            self.hold(hole);
-            hole
+        let block = if self[hole].len == len { hole } else { self.nodes.take_unused() };
+        let nodes = &mut *self.nodes;
+        if block == hole {
+            self.bins.remove(nodes, hole);
         } else {
-            let block = self.split_front(hole, len);
-            self.bins.resize(&mut self.nodes, hole);
-            block
-        };
-        let node = &mut self.nodes[block];
+            split_front(nodes, hole, len, block);
+            self.bins.resize(nodes, hole);
+        }
+        let node = &mut nodes[block];
         (node.state, node.label, node.marked) = (State::Live, label, false);
-        self.index.insert(&mut self.nodes, block);
+        self.index.insert(nodes, block);
         block
     }
 
@@ -141,16 +140,9 @@ impl Ranges {
     }
 
     /// Splits off the first `len` bytes of a range as a held range.
-    #[inline(always)]
     fn split_front(&mut self, id: NodeId, len: u64) -> NodeId {
         let front = self.nodes.take_unused();
-        let rest = &mut self.nodes[id];
-        let Node { start, stamp, before, class, .. } = *rest;
-        (rest.start, rest.len, rest.before) = (start + len, rest.len - len, front);
-        let node = &mut self.nodes[front];
-        (node.start, node.len, node.stamp, node.class) = (start, len, stamp, class);
-        (node.before, node.after, node.state) = (before, id, State::Held);
-        self.nodes[before].after = front;
+        split_front(&mut self.nodes, id, len, front);
         front
     }
 
@@ -181,23 +173,18 @@ impl Ranges {
     }
 
     /// Ends a block, leaving its range held.
-    #[inline(always)]
     pub fn end(&mut self, block: NodeId) {
         self.index.remove(&mut self.nodes, block);
         self.nodes[block].state = State::Held;
     }
 
     /// Keeps a hole from being used or merged.
-    #[inline(always)]
     pub fn hold(&mut self, hole: NodeId) {
         self.bins.remove(&mut self.nodes, hole);
-        let node = &mut self.nodes[hole];
-        node.state = State::Held;
-        self.holes[node.class as usize] -= 1;
+        self.nodes[hole].state = State::Held;
     }
 
     /// Raises the stamp of a held range.
-    #[inline(always)]
     pub fn restamp(&mut self, held: NodeId, stamp: Stamp) {
         self.nodes[held].stamp = self[held].stamp.max(stamp);
     }
@@ -211,54 +198,63 @@ impl Ranges {
 
     /// Makes a held range a hole stamped no earlier than `stamp`, merged with its neighbours, in
     /// constant time.
-    #[inline(always)]
     pub fn release(&mut self, held: NodeId, stamp: Stamp) -> NodeId {
-        let node = &mut self.nodes[held];
-        debug_assert_eq!(node.state, State::Held);
-        node.stamp = node.stamp.max(stamp);
-        let (before, after, class) = (node.before, node.after, node.class);
-        let (before_is_free, after_is_free) =
-            (self[before].state == State::Free, self[after].state == State::Free);
-        let hole = if after_is_free {
-            self.absorb_before(after);
-            if before_is_free {
-                self.hold(before);
-                self.absorb_before(after);
-            }
-            after
-        } else if before_is_free {
-            self.absorb_after(before);
+        debug_assert_eq!(self[held].state, State::Held);
+        let (nodes, unused) = self.nodes.split();
+        merge(nodes, unused, &mut self.bins, held, stamp)
+    }
+}
+
+/// Gives the first `len` bytes of a range to the unused node `front`, which is then held.
+#[inline(always)]
+fn split_front(nodes: &mut [Node], id: NodeId, len: u64, front: NodeId) {
+    let rest = &mut nodes[id];
+    let Node { start, stamp, before, class, .. } = *rest;
+    (rest.start, rest.len, rest.before) = (start + len, rest.len - len, front);
+    let node = &mut nodes[front];
+    (node.start, node.len, node.stamp, node.class) = (start, len, stamp, class);
+    (node.before, node.after, node.state) = (before, id, State::Held);
+    nodes[before].after = front;
+}
+
+/// See [`Ranges::release`].
+#[inline(always)]
+fn merge(
+    nodes: &mut [Node],
+    unused: &mut Unused,
+    bins: &mut Bins,
+    id: NodeId,
+    stamp: Stamp,
+) -> NodeId {
+    let Node { mut start, mut len, mut before, after, stamp: own, .. } = nodes[id];
+    let mut stamp = stamp.max(own);
+    let (below, is_free_above) = (nodes[before], nodes[after].state == State::Free);
+    let hole = match (below.state == State::Free, is_free_above) {
+        (false, false) => {
+            (nodes[id].state, nodes[id].stamp) = (State::Free, stamp);
+            bins.insert(nodes, id);
+            return id;
+        }
+        (true, false) => {
+            (nodes[after].before, nodes[before].after) = (before, after);
             before
-        } else {
-            self.nodes[held].state = State::Free;
-            self.bins.insert(&mut self.nodes, held);
-            self.holes[class as usize] += 1;
-            return held;
-        };
-        self.bins.resize(&mut self.nodes, hole);
-        hole
-    }
-
-    #[inline(always)]
-    fn absorb_before(&mut self, id: NodeId) {
-        let gone = self[id].before;
-        let Node { start, len, stamp, before, .. } = self[gone];
-        self.nodes.remove(gone);
-        self.nodes[before].after = id;
-        let node = &mut self.nodes[id];
-        (node.start, node.len, node.before) = (start, node.len + len, before);
-        node.stamp = node.stamp.max(stamp);
-    }
-
-    #[inline(always)]
-    fn absorb_after(&mut self, id: NodeId) {
-        let gone = self[id].after;
-        let Node { len, stamp, after, .. } = self[gone];
-        self.nodes.remove(gone);
-        self.nodes[after].before = id;
-        let node = &mut self.nodes[id];
-        (node.len, node.after, node.stamp) = (node.len + len, after, node.stamp.max(stamp));
-    }
+        }
+        (is_free_below, true) => {
+            if is_free_below {
+                bins.remove(nodes, before);
+                unused.push(nodes, before);
+                (start, len, before) = (below.start, below.len + len, below.before);
+                stamp = stamp.max(below.stamp);
+            }
+            (nodes[before].after, nodes[after].before, nodes[after].start) = (after, before, start);
+            after
+        }
+    };
+    unused.push(nodes, id);
+    let node = &mut nodes[hole];
+    (node.len, node.stamp) = (node.len + len, node.stamp.max(stamp));
+    bins.resize(nodes, hole);
+    hole
 }
 
 #[cfg(test)]

@@ -1,6 +1,6 @@
 //! The record of one range, and the vector that holds all of a heap's.
 
-use std::ops::{Index, IndexMut};
+use std::ops::{Deref, DerefMut, Index, IndexMut};
 
 use crate::units::{Address, SizeClass, Span};
 
@@ -8,7 +8,7 @@ use crate::units::{Address, SizeClass, Span};
 pub struct NodeId(u32);
 
 impl NodeId {
-    /// Ends every list. It names a real, unused node, so that relinking needs no branch.
+    /// Ends every list. It names a real, unused node above all addresses, which saves branches.
     pub(super) const NIL: NodeId = NodeId(0);
 }
 
@@ -49,7 +49,8 @@ pub struct Node {
     /// Neighbours in a bin. `next` also chains the index and the unused nodes.
     pub(super) previous: NodeId,
     pub(super) next: NodeId,
-    pub(super) bin: u16,
+    /// A hole's bin, or a block's bucket in the index.
+    pub(super) list: u32,
     pub state: State,
     pub class: SizeClass,
     /// The owner keeps more about this block elsewhere.
@@ -68,14 +69,32 @@ impl Node {
 /// More than any one placement or cut adds.
 pub(super) const NODES_FOR_A_CHANGE: usize = 16;
 
+/// It is used as a slice, whose bounds the compiler keeps in registers.
 pub(super) struct Nodes {
     nodes: Vec<Node>,
-    unused: NodeId,
+    unused: Unused,
+}
+
+/// The first of the nodes that are not in use.
+pub(super) struct Unused(NodeId);
+
+impl Unused {
+    #[inline(always)]
+    pub fn push(&mut self, nodes: &mut [Node], id: NodeId) {
+        let node = &mut nodes[id];
+        (node.state, node.next) = (State::Edge, std::mem::replace(&mut self.0, id));
+    }
 }
 
 impl Nodes {
     pub fn new() -> Nodes {
-        Nodes { nodes: vec![Node::default()], unused: NodeId::NIL }
+        let nil = Node { start: Address(u64::MAX), ..Node::default() };
+        Nodes { nodes: vec![nil], unused: Unused(NodeId::NIL) }
+    }
+
+    #[inline(always)]
+    pub fn split(&mut self) -> (&mut [Node], &mut Unused) {
+        (&mut self.nodes, &mut self.unused)
     }
 
     pub fn insert(&mut self, node: Node) -> NodeId {
@@ -87,35 +106,33 @@ impl Nodes {
     /// A node whose fields are stale.
     #[inline(always)]
     pub fn take_unused(&mut self) -> NodeId {
-        if self.unused == NodeId::NIL {
+        if self.unused.0 == NodeId::NIL {
             self.grow();
         }
-        let id = self.unused;
-        self.unused = self[id].next;
+        let id = self.unused.0;
+        self.unused.0 = self[id].next;
         id
     }
 
     /// Whether `count` more nodes can be had. If not, the host is out of memory.
+    #[cold]
     pub fn reserve(&mut self, count: usize) -> bool {
         self.nodes.try_reserve(count).is_ok()
     }
 
     #[inline(always)]
     pub fn has_room(&mut self) -> bool {
-        self.unused != NodeId::NIL || self.reserve(NODES_FOR_A_CHANGE)
+        self.unused.0 != NodeId::NIL || self.reserve(NODES_FOR_A_CHANGE)
     }
 
     #[cold]
     fn grow(&mut self) {
-        self.unused = NodeId(u32::try_from(self.nodes.len()).expect("under 2^32 ranges a heap"));
+        self.unused.0 = NodeId(u32::try_from(self.len()).expect("under 2^32 ranges a heap"));
         self.nodes.push(Node::default());
     }
 
-    #[inline(always)]
     pub fn remove(&mut self, id: NodeId) {
-        let unused = std::mem::replace(&mut self.unused, id);
-        let node = &mut self[id];
-        (node.state, node.next) = (State::Edge, unused);
+        self.unused.push(&mut self.nodes, id);
     }
 
     pub fn get(&self, id: NodeId) -> Option<&Node> {
@@ -125,26 +142,40 @@ impl Nodes {
     pub fn iter(&self) -> impl Iterator<Item = (NodeId, &Node)> {
         (0..).map(NodeId).zip(&self.nodes)
     }
+}
 
-    /// The list that starts at `first` and follows `next`.
+/// The list that starts at `first` and follows `next`.
+pub(super) fn chain(nodes: &[Node], first: NodeId) -> impl Iterator<Item = NodeId> {
+    let present = |id: NodeId| (id != NodeId::NIL).then_some(id);
+    std::iter::successors(present(first), move |&id| present(nodes[id].next))
+}
+
+impl Deref for Nodes {
+    type Target = [Node];
     #[inline(always)]
-    pub fn chain(&self, first: NodeId) -> impl Iterator<Item = NodeId> {
-        let present = |id: NodeId| (id != NodeId::NIL).then_some(id);
-        std::iter::successors(present(first), move |&id| present(self[id].next))
+    fn deref(&self) -> &[Node] {
+        &self.nodes
     }
 }
 
-impl Index<NodeId> for Nodes {
+impl DerefMut for Nodes {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut [Node] {
+        &mut self.nodes
+    }
+}
+
+impl Index<NodeId> for [Node] {
     type Output = Node;
     #[inline(always)]
     fn index(&self, id: NodeId) -> &Node {
-        &self.nodes[id.0 as usize]
+        &self[id.0 as usize]
     }
 }
 
-impl IndexMut<NodeId> for Nodes {
+impl IndexMut<NodeId> for [Node] {
     #[inline(always)]
     fn index_mut(&mut self, id: NodeId) -> &mut Node {
-        &mut self.nodes[id.0 as usize]
+        &mut self[id.0 as usize]
     }
 }

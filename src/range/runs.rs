@@ -165,6 +165,9 @@ impl Ranges {
         }
         let binned = SizeClass::BOTH.map(|class| self.holes(class, 0).count() as u64);
         check(blocks == self.index.len(), "the index has only blocks")?;
-        check(holes == self.holes && holes == binned, "the bins have exactly the holes")
+        check(
+            holes == SizeClass::BOTH.map(|class| self.hole_count(class)) && holes == binned,
+            "the bins have exactly the holes",
+        )
     }
 }

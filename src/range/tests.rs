@@ -83,48 +83,20 @@ fn a_merged_hole_has_the_later_stamp() {
 fn addresses_do_not_depend_on_the_order_of_earlier_frees() {
     let placed_after = |order_seed: u64| {
         let mut ranges = Ranges::new(true);
-        let whole = Span { start: Address(UNIT), len: 1 << 30 };
+        let whole = Span { start: Address(UNIT), len: 1 << 32 };
         ranges.add_joined(whole, SizeClass::Small, Stamp(0));
         let mut sizes = fastrand::Rng::with_seed(0);
         let mut place = |ranges: &mut Ranges| {
             let len = sizes.choice([1, 1, 2, 7, 128, 129, 130, 2000]).unwrap() * UNIT;
-            ranges.place_by_fit(SizeClass::Small, len, Label::default()).unwrap()
+            ranges.place_by_fit(SizeClass::Small, len, Label::default()).unwrap().0
         };
-        let mut blocks: Vec<NodeId> = (0..200).map(|_| place(&mut ranges)).collect();
+        let mut blocks: Vec<NodeId> = (0..5000).map(|_| place(&mut ranges)).collect();
         blocks.retain(|&block| !(ranges[block].start.0 / UNIT).is_multiple_of(3));
         fastrand::Rng::with_seed(order_seed).shuffle(&mut blocks);
         blocks.into_iter().for_each(|block| ranges.free(block, Stamp(0)));
-        let blocks: Vec<NodeId> = (0..200).map(|_| place(&mut ranges)).collect();
+        ranges.validate().unwrap();
+        let blocks: Vec<NodeId> = (0..2000).map(|_| place(&mut ranges)).collect();
         blocks.into_iter().map(|block| ranges[block].start).collect::<Vec<_>>()
     };
     (1..20).for_each(|seed| assert_eq!(placed_after(seed), placed_after(0)));
-}
-
-#[test]
-fn leaving_the_last_block_unmerged_changes_no_address() {
-    let placed = |is_cached: bool| {
-        let (mut ranges, mut random) = (Ranges::new(true), fastrand::Rng::with_seed(1));
-        ranges.add_joined(Span { start: Address(UNIT), len: 1 << 30 }, SizeClass::Small, Stamp(0));
-        let (mut live, mut addresses) = (Vec::new(), Vec::new());
-        for _ in 0..20_000 {
-            if live.len() <= random.usize(..20) {
-                let len = random.choice([1, 2, 7]).unwrap() * UNIT;
-                live.push(ranges.place_cached(SizeClass::Small, len, Label::default()).unwrap());
-                addresses.push(ranges[live[live.len() - 1]].start);
-            } else {
-                let which = if random.bool() { live.len() - 1 } else { random.usize(..live.len()) };
-                let block = live.remove(which);
-                let start = ranges[block].start;
-                ranges.free_cached(block, Stamp(0));
-                assert_eq!(ranges.find_block(start), None);
-            }
-            if !is_cached {
-                ranges.settle();
-            }
-        }
-        ranges.settle();
-        ranges.validate().unwrap();
-        addresses
-    };
-    assert_eq!(placed(true), placed(false));
 }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use crossbeam_utils::CachePadded;
 
 use super::Foreign;
-use super::ledger::{Ledger, Totals};
+use super::ledger::{Amounts, Ledger, Totals};
 use crate::policy::tuning::{
     BORROWINGS_FOR_SHARED_LEDGER, CALLS_FOR_OWN_LEDGER, LENDERS_ASKED, MOST_OWN_LEDGERS,
     TRIES_FOR_EACH_LENDER,
@@ -158,11 +158,14 @@ impl Member {
         &self.account
     }
 
-    /// Counts a new block. If this gives false, [`Member::borrow`] must follow.
-    #[inline(always)]
-    #[must_use]
-    pub fn allocate(&mut self, class: SizeClass, requested: u64, len: u64) -> bool {
-        self.count(move |ledger| ledger.allocate(class, requested, len))
+    /// If this gives false, [`Member::borrow`] must follow.
+    pub(super) fn count_calls(&mut self, added: [Amounts; 2], rises: [Amounts; 2]) -> bool {
+        self.count(|ledger| ledger.count_calls(added, rises))
+    }
+
+    /// See [`Ledger::room_by_class`].
+    pub(super) fn own_room(&self, busier: SizeClass) -> Option<[Amounts; 2]> {
+        self.has_own_ledger.then(|| self.ledger.room_by_class(busier))
     }
 
     /// Counts a free. The block stays active until [`Member::deactivate`].
@@ -174,12 +177,6 @@ impl Member {
         self.count_fall(move |ledger| ledger.deactivate(class, len));
     }
 
-    #[inline(always)]
-    pub fn free_and_deactivate(&mut self, class: SizeClass, requested: u64, len: u64) {
-        self.count_fall(move |ledger| ledger.free_and_deactivate(class, requested, len));
-    }
-
-    #[inline(always)]
     fn count_fall(&mut self, write: impl FnOnce(&mut Ledger)) {
         self.count(move |ledger| {
             write(ledger);
@@ -187,12 +184,10 @@ impl Member {
         });
     }
 
-    #[inline(always)]
     fn count(&mut self, write: impl FnOnce(&mut Ledger) -> bool) -> bool {
         if self.has_own_ledger { write(&mut self.ledger) } else { self.count_shared(write) }
     }
 
-    #[inline(never)]
     fn count_shared(&mut self, write: impl FnOnce(&mut Ledger) -> bool) -> bool {
         let account = &*self.account;
         let uncontended = account.shared.try_lock();

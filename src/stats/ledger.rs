@@ -20,21 +20,20 @@ fn cells() -> impl Iterator<Item = (usize, usize)> {
     (0..SHARES).flat_map(|share| (0..GAUGES).map(move |gauge| (share, gauge)))
 }
 
-/// Returns the new values, which lets the compiler keep them in vector registers.
-#[inline(always)]
-fn add(values: &mut [i64; GAUGES], change: [i64; GAUGES]) -> [i64; GAUGES] {
-    for gauge in 0..GAUGES {
-        values[gauge] += change[gauge];
-    }
-    *values
+/// Blocks, their requested bytes and their allocated bytes.
+pub type Amounts = [i64; 3];
+
+/// Live blocks are active too.
+fn gauges([blocks, requested, bytes]: Amounts) -> [i64; GAUGES] {
+    [blocks, requested, bytes, blocks, bytes]
 }
 
 #[derive(Debug, Default)]
 pub struct Ledger {
     /// Quota less the current value; negative only until the allocating call has settled.
     room: Grid,
-    /// Blocks, requested bytes and allocated bytes ever added, by size class.
-    added: [[u64; 3]; 2],
+    /// All that was ever added, by size class. It wraps.
+    added: [Amounts; 2],
     quota: Grid,
 }
 
@@ -53,51 +52,54 @@ impl Totals {
 }
 
 impl Ledger {
-    /// Counts a new block. False if that overdraws a quota.
-    #[inline(always)]
+    /// Counts allocations and frees, by size class. False if they overdraw a quota.
     #[must_use]
-    pub fn allocate(&mut self, class: SizeClass, requested: u64, len: u64) -> bool {
-        let added = &mut self.added[class as usize];
-        for (total, amount) in added.iter_mut().zip([1, requested, len]) {
-            *total = total.wrapping_add(amount);
-        }
-        let (requested, len) = (requested as i64, len as i64);
-        self.shift(class, [-1, -requested, -len, -1, -len]) >= 0
+    pub fn count_calls(&mut self, added: [Amounts; 2], rises: [Amounts; 2]) -> bool {
+        self.add(added);
+        SizeClass::BOTH.into_iter().zip(rises).for_each(|(c, rise)| self.raise(c, gauges(rise)));
+        !self.is_overdrawn()
     }
 
     /// Counts a free. The block stays active until [`Ledger::deactivate`].
-    #[inline(always)]
     pub fn free(&mut self, class: SizeClass, requested: u64, len: u64) {
-        self.shift(class, [1, requested as i64, len as i64, 0, 0]);
+        self.raise(class, [-1, -(requested as i64), -(len as i64), 0, 0]);
     }
 
-    #[inline(always)]
     pub fn deactivate(&mut self, class: SizeClass, len: u64) {
-        self.shift(class, [0, 0, 0, 1, len as i64]);
-    }
-
-    #[inline(always)]
-    pub fn free_and_deactivate(&mut self, class: SizeClass, requested: u64, len: u64) {
-        self.shift(class, [1, requested as i64, len as i64, 1, len as i64]);
+        self.raise(class, [0, 0, 0, -1, -(len as i64)]);
     }
 
     /// It may overdraw a quota.
     pub fn count_foreign(&mut self, change: Foreign) {
-        for class in SizeClass::BOTH {
-            let rises = change.of_blocks(class);
-            for (total, rise) in self.added[class as usize].iter_mut().zip(rises) {
-                *total = total.wrapping_add_signed(rise.max(0));
-            }
-            self.shift(class, rises.map(|rise| -rise));
+        let rises = SizeClass::BOTH.map(|class| change.of_blocks(class));
+        self.add(rises.map(|rise| array::from_fn(|kind| rise[kind].max(0))));
+        SizeClass::BOTH.into_iter().zip(rises).for_each(|(class, rise)| self.raise(class, rise));
+    }
+
+    fn add(&mut self, added: [Amounts; 2]) {
+        for (total, added) in self.added.as_flattened_mut().iter_mut().zip(added.as_flattened()) {
+            *total = total.wrapping_add(*added);
         }
     }
 
-    /// The result is negative if any room is.
-    #[inline(always)]
-    fn shift(&mut self, class: SizeClass, change: [i64; GAUGES]) -> i64 {
-        let all = add(&mut self.room[Share::All as usize], change);
-        let of_class = add(&mut self.room[Share::from(class) as usize], change);
-        (0..GAUGES).fold(0, |signs, gauge| signs | all[gauge] | of_class[gauge])
+    fn raise(&mut self, class: SizeClass, rise: [i64; GAUGES]) {
+        for share in [Share::All, Share::from(class)] {
+            self.room[share as usize].iter_mut().zip(rise).for_each(|(room, rise)| *room -= rise);
+        }
+    }
+
+    /// How far each size class may rise, both at once, with no quota overdrawn. Of the room that
+    /// they share, `busier` gets most.
+    pub fn room_by_class(&self, busier: SizeClass) -> [Amounts; 2] {
+        let [all, small, large] = self.room.map(|[blocks, requested, bytes, active, its_bytes]| {
+            [blocks.min(active), requested, bytes.min(its_bytes)]
+        });
+        let (mut room, busier) = ([small, large], busier as usize);
+        for (kind, all) in all.into_iter().enumerate() {
+            room[1 - busier][kind] = room[1 - busier][kind].min(all / 4);
+            room[busier][kind] = room[busier][kind].min(all - room[1 - busier][kind]);
+        }
+        room
     }
 
     /// Takes over everything that `other` has counted.
@@ -106,16 +108,12 @@ impl Ledger {
             self.room[share][gauge] += other.room[share][gauge];
             self.quota[share][gauge] += other.quota[share][gauge];
         }
-        for (total, added) in
-            self.added.as_flattened_mut().iter_mut().zip(other.added.as_flattened())
-        {
-            *total = total.wrapping_add(*added);
-        }
+        self.add(other.added);
     }
 
     /// How many blocks it has ever counted.
     pub fn allocations(&self) -> u64 {
-        self.added[0][0] + self.added[1][0]
+        (self.added[0][0] + self.added[1][0]) as u64
     }
 
     pub fn is_overdrawn(&self) -> bool {
@@ -176,9 +174,8 @@ impl Ledger {
         let [small, large] = self.added;
         let by_share = [array::from_fn(|i| small[i].wrapping_add(large[i])), small, large];
         for (share, gauge) in cells() {
-            let [blocks, requested, bytes] = by_share[share];
             let added = &mut totals.added[share][gauge];
-            *added = added.wrapping_add([blocks, requested, bytes, blocks, bytes][gauge]);
+            *added = added.wrapping_add_signed(gauges(by_share[share])[gauge]);
             let quota = self.quota[share][gauge];
             // A ledger that has freed what another counted is below zero, but the sum never is.
             let (peak, current) =
@@ -206,7 +203,8 @@ mod tests {
                 current -= len;
             } else {
                 let (owner, len) = (random.usize(..4), random.u64(1..1000));
-                if !ledgers[owner].allocate(SizeClass::Small, len, len) {
+                let block = [[1, len as i64, len as i64], [0; 3]];
+                if !ledgers[owner].count_calls(block, block) {
                     Ledger::settle(&mut ledgers.each_mut());
                 }
                 live.push((owner, len));

@@ -3,6 +3,7 @@
 mod account;
 mod book;
 mod foreign;
+mod lease;
 mod ledger;
 
 use std::ops::{Index, IndexMut};
@@ -10,6 +11,7 @@ use std::ops::{Index, IndexMut};
 pub use account::{Account, HasMembers, Member};
 pub use book::Book;
 pub use foreign::Foreign;
+pub use lease::Lease;
 pub use ledger::Totals;
 
 use crate::units::SizeClass;

@@ -25,7 +25,7 @@ pub fn in_own_heap(attempt: &mut Attempt<'_>) -> Result<Option<Block>> {
         fencing::poll_pending(attempt.parts(), attempt.route().index(), Poll::Thorough);
     }
     let mut heap = attempt.heap();
-    if let Some(placed) = heap.place(attempt.spec()) {
+    if let Some(placed) = heap.place(*attempt.spec()) {
         return Ok(Some(attempt.finish(heap, placed)));
     }
     let may_search = strategy.has_pages() || attempt.is_tight();
