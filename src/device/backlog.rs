@@ -92,7 +92,8 @@ fn give_back_finished(parts: &Parts, heaps: &[HeapId], bytes: u64) {
     }
     ready.sort_by_key(|(_, idle)| idle.span.len);
     let turn = parts.turns.shared();
-    let batch = parts.memory.begin_returns(take_for_driver(parts, &turn, &ready, bytes));
+    let batch =
+        parts.memory.begin_returns(take_for_driver(parts, &turn, &ready, bytes, |_, _, _| ()));
     drop(turn);
     let _ = parts.memory.finish_returns(batch);
     heaps.iter().for_each(|id| parts.pools.vacate(id.index));

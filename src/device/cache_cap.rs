@@ -61,7 +61,8 @@ fn in_whole_extents(heap: &Slot) -> u64 {
     let holes =
         SizeClass::BOTH.into_iter().flat_map(|class| ranges.holes(class, Idle::shortest_in(heap)));
     let freed = holes.chain(heap.pending().iter().map(|entry| entry.node));
-    let whole = freed.filter_map(|node| extents.whole_part(ranges[node].span()));
+    let mapped = freed.flat_map(|node| extents.bare().split(ranges[node].span()));
+    let whole = mapped.filter_map(|span| extents.whole_part(span));
     whole.filter(|&span| extents.can_give(span)).map(|span| span.len).sum()
 }
 

@@ -55,11 +55,19 @@ fn describe(parts: &Parts, heap: &Slot, id: NodeId, run: Span) -> RangeInfo {
 
 pub fn describe_block(parts: &Parts, heap: &Slot, block: NodeId) -> RangeInfo {
     let run = heap.ranges().run_around(heap.ranges()[block].start).expect("a block has a run");
-    describe(parts, heap, block, run)
+    describe(parts, heap, block, heap.extents().bare().between(run, heap.ranges()[block].start))
 }
 
+/// Only what has memory under it.
 pub fn ranges_of(parts: &Parts, heap: &HeapGuard<'_>) -> Vec<RangeInfo> {
-    heap.ranges().walk().map(|(run, id)| describe(parts, heap, id, run)).collect()
+    let bare = heap.extents().bare();
+    let parts_of = |(run, id)| {
+        let whole = describe(parts, heap, id, run);
+        let part =
+            move |span: Span| RangeInfo { span, run: bare.between(run, span.start), ..whole };
+        bare.split(whole.span).map(part)
+    };
+    heap.ranges().walk().flat_map(parts_of).collect()
 }
 
 /// Every range of the device, in address order.

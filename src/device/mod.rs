@@ -17,6 +17,7 @@
 mod allocate;
 mod attach;
 mod backlog;
+mod bare;
 mod cache_cap;
 mod cached;
 mod census;

@@ -45,9 +45,9 @@ pub fn has_nothing_to_give(heap: &Slot) -> bool {
 
 impl Outstanding {
     /// Sees to it that the frees so far will be found complete, given time, as far as `drains` allows.
-    pub fn fence(parts: &Parts, indices: Vec<usize>, drains: Drains) -> Result<Outstanding> {
+    pub fn fence(parts: &Parts, indices: &[usize], drains: Drains) -> Result<Outstanding> {
         let (mut stamps, mut holds, mut to_drain, mut heaps) = (vec![], vec![], vec![], vec![]);
-        for index in indices {
+        for &index in indices {
             let heap = parts.pools.heaps().open(index);
             // In a shortage a finished hole in a partly used page is worth having too.
             if drains != Drains::ForUnfenced && has_nothing_to_give(&heap) {

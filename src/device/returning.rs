@@ -4,7 +4,7 @@ use super::parts::{Parts, Turn};
 use crate::heap::Idle;
 use crate::memory::{Extent, Return};
 use crate::pools::{HeapGuard, HeapId};
-use crate::units::Span;
+use crate::units::{SizeClass, Span};
 
 /// The old mappings that the heap's stream had passed at the last poll.
 pub fn passed_mappings(_turn: &Turn<'_>, heap: &mut HeapGuard<'_>) -> Vec<Return> {
@@ -48,12 +48,13 @@ pub fn limit_to(parts: &Parts, found: &mut Vec<(HeapId, Idle)>, mut bytes: u64) 
     });
 }
 
-/// Takes extents of `found`, which are ready, until they come to `bytes`.
+/// Takes extents of `found`, which are ready, until they come to `bytes`. It tells `note` of each stretch.
 pub fn take_for_driver(
     parts: &Parts,
     _turn: &Turn<'_>,
     found: &[(HeapId, Idle)],
     mut bytes: u64,
+    mut note: impl FnMut(HeapId, Span, SizeClass),
 ) -> Vec<Return> {
     let mut returns = Vec::new();
     for (id, idle) in found {
@@ -66,6 +67,7 @@ pub fn take_for_driver(
         let span = heap.extents().end_of(idle.span, if is_asleep { u64::MAX } else { bytes }, true);
         let Some(taken) = idle.take(&mut heap, span) else { continue };
         bytes = bytes.saturating_sub(if is_asleep { 0 } else { span.len });
+        note(*id, span, taken.extents[0].class);
         returns.extend(taken.extents.into_iter().map(|extent| returned(parts, &heap, extent)));
     }
     returns

@@ -1,20 +1,23 @@
 //! Giving idle memory back to the driver: trims, full caches, and making room.
 
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::fencing::Poll;
 use super::outstanding::{Drains, Outstanding, has_nothing_to_give};
 use super::parts::Parts;
 use super::returning::{limit_to, passed_leftovers, returned, take_for_driver};
-use super::{backlog, cache_cap, tidy};
+use super::{backlog, bare, cache_cap, tidy};
 use crate::error::Result;
-use crate::heap::{Idle, Looker};
+use crate::heap::{Idle, Looker, Order};
 use crate::memory::{Budget, IdleHostPages};
+use crate::order::Hold;
 use crate::policy::Readiness;
 use crate::policy::tuning::{
     GRAPH_NOTICE, NEW_FENCE_WAIT, PLAIN_FREE_WAIT, RELEASE_WAIT, TRIM_WAIT,
 };
-use crate::pools::{HeapId, Pool, Slot};
+use crate::pools::{HeapId, Pool, PoolId, Slot};
 use crate::units::Address;
 
 /// How long to wait for frees that the device has not passed yet.
@@ -95,20 +98,18 @@ pub fn trim(parts: &Parts, pool: Option<&Pool>, trim: Trim) -> Result<()> {
     let goal = pool.map_or(Goal::Device { keep }, |pool| Goal::Pool { pool, keep });
     let may_block = patience.drains != Drains::None;
     if goal.excess(parts) > 0 {
-        let awaits_graph = |heap: &Slot| {
-            !heap.captures().is_empty() || heap.pending().bytes(Readiness::Parked) > 0
-        };
-        let mut heaps = goal.heaps(parts).into_iter();
-        if may_block && heaps.any(|index| awaits_graph(&parts.pools.heaps().lock(index))) {
+        let (heaps, may_have_lost_a_graph) = worth_a_look(parts, goal.heaps(parts));
+        if may_block && may_have_lost_a_graph {
             parts.driver.pause(GRAPH_NOTICE);
         }
-        // Trims of finished work come all the time, and say nothing about the job.
-        if patience != Patience::FOR_FINISHED_WORK {
-            let pools = parts.pools.all().into_iter();
-            let trimmed = pools.filter(|each| pool.is_none_or(|pool| pool.id() == each.id()));
-            trimmed.for_each(|pool| pool.growth().note_trim());
+        // Only the program's own trims say anything about its job. Those of finished work come all the time.
+        let is_deliberate = matches!(patience.drains, Drains::Awaited | Drains::UntilDone);
+        let going_on = if is_deliberate { pools_going_on(parts, &heaps) } else { Vec::new() };
+        let before = parts.memory.budget().reserved();
+        reclaim_in(parts, goal, &heaps, patience, &going_on)?;
+        if patience == Patience::FOR_FINISHED_WORK && parts.memory.budget().reserved() < before {
+            pools_of(parts, &heaps).values().for_each(|pool| pool.growth().note_trim_at_a_wait());
         }
-        reclaim(parts, goal, patience)?;
     }
     if may_block && goal.excess(parts) > 0 {
         // Another thread may have got to some of the memory first.
@@ -175,15 +176,74 @@ pub fn dismantle(parts: &Parts) -> Result<()> {
     parts.memory.close()
 }
 
+/// Leaves out the heaps that a pool for graphs pins, of which a server has hundreds. It also says
+/// whether the others await a graph that may just have been destroyed, which those pools' have not.
+fn worth_a_look(parts: &Parts, mut heaps: Vec<usize>) -> (Vec<usize>, bool) {
+    let (mut awaited, mut pinning) = (HashSet::new(), Vec::new());
+    heaps.retain(|&index| {
+        let mut heap = parts.pools.heaps().lock(index);
+        heap.drop_ended_captures();
+        let is_pinned = heap.order() == Order::Graph
+            && heap.pool().is_for_graphs()
+            && !heap.pool().is_released();
+        let own = heap.captures().iter().map(|capture| capture.id);
+        if is_pinned {
+            pinning.extend(own)
+        } else {
+            awaited.extend(own)
+        }
+        awaited
+            .extend(heap.pending().iter().flat_map(|entry| &entry.holds).filter_map(Hold::graph));
+        !is_pinned || !heap.pending().is_empty()
+    });
+    if !awaited.is_empty() {
+        pinning.iter().for_each(|id| _ = awaited.remove(id));
+    }
+    (heaps, !awaited.is_empty())
+}
+
+fn pools_of(parts: &Parts, heaps: &[usize]) -> BTreeMap<PoolId, Arc<Pool>> {
+    let pools = heaps.iter().map(|&index| parts.pools.heaps().lock(index).pool().clone());
+    pools.map(|pool| (pool.id(), pool)).collect()
+}
+
+fn pools_going_on(parts: &Parts, heaps: &[usize]) -> Vec<PoolId> {
+    let mut pools = pools_of(parts, heaps);
+    pools.retain(|_, pool| {
+        let live = parts.pools.heaps().figures_of(pool).live;
+        pool.growth().note_trim(live)
+    });
+    pools.into_keys().collect()
+}
+
 fn reclaim(parts: &Parts, goal: Goal<'_>, patience: Patience) -> Result<()> {
+    reclaim_in(parts, goal, &goal.heaps(parts), patience, &[])
+}
+
+/// The heaps of the pools in `going_on` keep their addresses.
+fn reclaim_in(
+    parts: &Parts,
+    goal: Goal<'_>,
+    heaps: &[usize],
+    patience: Patience,
+    going_on: &[PoolId],
+) -> Result<()> {
+    let mut keepers = HashSet::new();
+    for heap in heaps.iter().map(|&index| parts.pools.heaps().open(index)) {
+        if going_on.contains(&heap.pool().id()) && bare::may_keep(&heap) {
+            keepers.insert(heap.index());
+        } else {
+            bare::give_up(parts, heap, |_| true);
+        }
+    }
     // What the driver refuses again stays listed, and must not hold up the rest.
     let _ = parts.memory.retry_refused();
-    release_ready(parts, goal)?;
+    release_ready(parts, goal, heaps, &keepers)?;
     if patience.wait.is_zero() || goal.excess(parts) == 0 {
         return Ok(());
     }
-    Outstanding::fence(parts, goal.heaps(parts), patience.drains)?.wait(parts, patience.wait)?;
-    release_ready(parts, goal)
+    Outstanding::fence(parts, heaps, patience.drains)?.wait(parts, patience.wait)?;
+    release_ready(parts, goal, heaps, &keepers)
 }
 
 impl Goal<'_> {
@@ -214,11 +274,15 @@ impl Goal<'_> {
     }
 }
 
-fn release_ready(parts: &Parts, goal: Goal<'_>) -> Result<()> {
+fn release_ready(
+    parts: &Parts,
+    goal: Goal<'_>,
+    heaps: &[usize],
+    keepers: &HashSet<usize>,
+) -> Result<()> {
     tidy::bury_dead_contexts(parts);
-    let heaps = goal.heaps(parts);
     // An old mapping that the driver refuses to remove is offered again, and holds up nothing.
-    let _ = tidy::heaps(parts, &heaps, Poll::Thorough);
+    let _ = tidy::heaps(parts, heaps, Poll::Thorough);
     loop {
         let turn = parts.turns.shared();
         let mut found: Vec<(HeapId, Idle)> = Vec::new();
@@ -240,17 +304,25 @@ fn release_ready(parts: &Parts, goal: Goal<'_>) -> Result<()> {
         {
             limit_to(parts, &mut found, goal.excess(parts));
         }
-        let returns = take_for_driver(parts, &turn, &found, goal.excess(parts));
+        let mut lost = Vec::new();
+        let returns =
+            take_for_driver(parts, &turn, &found, goal.excess(parts), |id, span, class| {
+                lost.extend(keepers.contains(&id.index).then_some((id, span, class)));
+            });
         let may_find_more = !returns.is_empty() && found.iter().any(|(_, idle)| idle.is_partial);
         let batch = parts.memory.begin_returns(returns);
         drop(turn);
         parts.memory.finish_returns(batch)?;
+        if !lost.is_empty() {
+            bare::keep(parts, &lost);
+        }
         if !may_find_more {
             break;
         }
     }
     heaps
-        .into_iter()
+        .iter()
+        .copied()
         .filter(|&index| parts.pools.heaps().lock(index).is_spent())
         .for_each(|index| parts.pools.vacate(index));
     Ok(())

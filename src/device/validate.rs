@@ -37,6 +37,7 @@ pub fn validate(parts: &Parts) -> Result<(), &'static str> {
         )?;
         if heap.strategy().has_pages() {
             mapped += heap.extents().bytes() + heap.leftovers().bytes();
+            mapped += heap.extents().bare().iter().map(|bare| bare.span.len).sum::<u64>();
         }
         live += heap.counts().live_bytes();
         in_use += usize::from(heap.order() != Order::Vacant);

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use crate::policy::Work;
 use crate::stats::{Account, Lease, Member};
 use crate::units::SizeClass;
 
@@ -11,8 +10,9 @@ pub struct Counts {
     live_bytes: u64,
     /// By size class, and without the lease's. A freed block is active while streams may use it.
     active_bytes: [u64; 2],
-    /// Without the lease's.
-    work: Work,
+    /// These too are without the lease's.
+    allocations: u64,
+    ever_allocated: u64,
     /// Of the device, and of the pool unless that is the default one.
     members: Vec<Member>,
 }
@@ -24,7 +24,8 @@ impl Counts {
             lease: Lease::default(),
             live_bytes: 0,
             active_bytes: [0; 2],
-            work: Work::default(),
+            allocations: 0,
+            ever_allocated: 0,
             members: accounts.map(|account| Member::new(account, heap)).collect(),
         }
     }
@@ -55,7 +56,7 @@ impl Counts {
     }
 
     fn end_lease(&mut self) -> bool {
-        self.work = self.work();
+        (self.allocations, self.ever_allocated) = (self.allocations(), self.ever_allocated());
         self.active_bytes = SizeClass::BOTH.map(|class| self.active_bytes_of(class));
         self.lease.end(self.members.iter_mut())
     }
@@ -90,9 +91,13 @@ impl Counts {
         SizeClass::BOTH.into_iter().map(|class| self.active_bytes_of(class)).sum()
     }
 
-    /// All the blocks that it has ever counted.
-    pub fn work(&self) -> Work {
-        let [blocks, _, bytes] = self.lease.added();
-        self.work.plus(Work { blocks: blocks as u64, bytes: bytes as u64 })
+    /// How many blocks it has ever counted.
+    pub fn allocations(&self) -> u64 {
+        self.allocations + self.lease.added()[0] as u64
+    }
+
+    /// Their bytes. It wraps.
+    pub fn ever_allocated(&self) -> u64 {
+        self.ever_allocated.wrapping_add_signed(self.lease.added()[2])
     }
 }

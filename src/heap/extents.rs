@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::bare::Bare;
 use crate::memory::Extent;
 use crate::units::{Address, SizeClass, Span};
 
@@ -15,11 +16,21 @@ pub struct Extents {
     asleep_bytes: u64,
     /// Ranges whose extents stay where they are.
     anchors: Vec<Span>,
+    bare: Bare,
 }
 
 impl Extents {
     pub fn is_empty(&self) -> bool {
-        self.by_start.is_empty()
+        self.by_start.is_empty() && self.bare.is_empty()
+    }
+
+    #[inline(always)]
+    pub fn bare(&self) -> &Bare {
+        &self.bare
+    }
+
+    pub(super) fn bare_mut(&mut self) -> &mut Bare {
+        &mut self.bare
     }
 
     pub fn count(&self) -> u64 {
@@ -64,11 +75,12 @@ impl Extents {
         starting.filter(move |extent| extent.span.end() <= span.end())
     }
 
-    /// The part of `span` that whole extents cover, in logarithmic time.
+    /// The part of `span` that whole extents cover, up to the next bare span, in logarithmic time.
     pub fn whole_part(&self, span: Span) -> Option<Span> {
-        let mut within = self.within(span);
-        let first = within.next()?.span;
-        let last = within.next_back().map_or(first, |extent| extent.span);
+        let first = self.within(span).next()?.span;
+        let rest = Span::between(first.start, span.end());
+        let end = self.bare.starting_in(rest).next().map_or(span.end(), |bare| bare.span.start);
+        let last = self.within(Span::between(first.start, end)).next_back()?.span;
         Some(Span::between(first.start, last.end()))
     }
 

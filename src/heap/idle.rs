@@ -79,7 +79,7 @@ impl Idle {
                 span,
                 around: node.span(),
                 readiness: readiness(heap, span, node.stamp, entry, looker),
-                is_partial: span != whole,
+                is_partial: span != whole || !extents.bare().is_empty(),
                 node: id,
                 class,
                 stamp: node.stamp,

@@ -4,6 +4,7 @@
 //! A heap lives under a spin lock, so nothing here calls the driver. Where the driver is needed, a
 //! heap hands out the fences to ask about and is told the answers. It knows no other heap.
 
+mod bare;
 mod counts;
 mod extents;
 mod free_log;
@@ -15,6 +16,7 @@ mod pending;
 mod state;
 mod validate;
 
+pub use bare::BareSpan;
 pub use counts::Counts;
 pub use idle::{Idle, Looker, Taken};
 pub use notes::Notes;

@@ -4,6 +4,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use super::bare::BareSpan;
 use super::counts::Counts;
 use super::extents::Extents;
 use super::free_log::FreeLog;
@@ -183,7 +184,8 @@ impl Heap {
     #[inline(always)]
     pub fn place(&mut self, spec: BlockSpec) -> Option<Placed> {
         let BlockSpec { bytes, alignment, tag, is_padded } = spec;
-        if !self.strategy.has_pages() || alignment != MIN_ALIGNMENT || is_padded {
+        let is_usual = self.strategy.has_pages() && self.extents.bare().is_empty();
+        if !is_usual || alignment != MIN_ALIGNMENT || is_padded {
             // A copy, so that the usual case can keep its own in registers.
             return self.place_unusual(BlockSpec { bytes, alignment, tag, is_padded });
         }
@@ -207,7 +209,18 @@ impl Heap {
             Reuse::Whole => self.ranges.whole_fit(class, hole_len),
             Reuse::Never => None,
         }?;
-        self.reserve_bookkeeping().then(|| self.place_in(hole, &spec, need))
+        let is_ready = self.bare_under(hole, need).is_none() && !self.has_overdue_bare();
+        (is_ready && self.reserve_bookkeeping()).then(|| self.place_in(hole, &spec, need))
+    }
+
+    /// The first bare span that a block would lie on in `hole`.
+    pub fn bare_under(&self, hole: NodeId, need: Need) -> Option<Span> {
+        let block = Span { start: self.ranges[hole].start, len: need.hole_len };
+        self.extents.bare().starting_in(block).next().map(|bare| bare.span)
+    }
+
+    pub fn has_overdue_bare(&self) -> bool {
+        self.extents.bare().is_overdue(self.counts.allocations())
     }
 
     /// Whether the host has the memory to describe another block.
@@ -239,6 +252,8 @@ impl Heap {
     }
 
     pub fn place_at(&mut self, hole: NodeId, span: Span, spec: &BlockSpec) -> Placed {
+        let before_end = Span::between(self.ranges[hole].start, span.end());
+        assert!(self.extents.bare().starting_in(before_end).next().is_none(), "a block has memory");
         let node = self.ranges.place_at(hole, span, self.label(spec));
         let is_overdrawn = !self.counts.allocate(self.ranges[node].class, spec.bytes, span.len);
         Placed { block: span, node, is_overdrawn }
@@ -449,6 +464,34 @@ impl Heap {
             true => self.ranges.add_joined(span, class, stamp),
             false => self.ranges.add_apart(span, class, stamp),
         }
+    }
+
+    /// Adds addresses with nothing mapped, which are now the heap's, to its holes.
+    pub fn add_bare(&mut self, bare: BareSpan) {
+        self.ranges.add_joined(bare.span, bare.class, Stamp::default());
+        self.extents.bare_mut().insert(bare);
+    }
+
+    /// Gives up `front`, the first part of a bare span in `hole`. Its addresses are the caller's.
+    pub fn take_bare(&mut self, hole: NodeId, front: Span) {
+        let bare = self.extents.bare_mut().remove(front.start);
+        if let Some(bare) = bare.filter(|bare| bare.span != front) {
+            let span = Span::between(front.end(), bare.span.end());
+            self.extents.bare_mut().insert(BareSpan { span, ..bare });
+        }
+        self.cut_out(hole, None, front);
+    }
+
+    /// Likewise for whole spans.
+    pub fn take_bare_if(&mut self, is_due: impl Fn(&BareSpan) -> bool) -> Vec<Span> {
+        let removed = self.extents.bare_mut().remove_if(is_due);
+        for &BareSpan { span, class, .. } in &removed {
+            let covers = |&hole: &NodeId| self.ranges[hole].span().covers(span);
+            let hole =
+                self.ranges.holes(class, span.len).find(covers).expect("only holes are bare");
+            self.cut_out(hole, None, span);
+        }
+        removed.iter().map(|bare| bare.span).collect()
     }
 
     /// Removes the whole extents of `span` from a hole, or from the pending range with `serial`.

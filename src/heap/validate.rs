@@ -11,9 +11,11 @@ pub fn validate(heap: &Heap) -> Result<(), &'static str> {
     let (mut live, mut held, mut bytes, mut guest_blocks) = (0, 0, 0, 0);
     for (_, id) in ranges.walk() {
         let node = &ranges[id];
-        bytes += node.len;
+        let bare: u64 = extents.bare().starting_in(node.span()).map(|bare| bare.span.len).sum();
+        check(bare == 0 || node.state == State::Free, "only holes are bare")?;
+        bytes += node.len - bare;
         let under: u64 = extents.under(node.span()).map(|extent| extent.span.len).sum();
-        check(under >= node.len, "every range has memory under it")?;
+        check(under >= node.len - bare, "every range has memory under it")?;
         held += if node.state == State::Held { node.len } else { 0 };
         if node.state == State::Live {
             live += node.len;

@@ -98,6 +98,11 @@ impl AddressSpace {
         }
     }
 
+    pub fn is_unused(&self, span: Span) -> bool {
+        let gap = self.gaps.range(..=span.start).next_back();
+        gap.is_some_and(|(&start, &len)| Span { start, len }.covers(span))
+    }
+
     /// Marks `span`, which lies in a gap, as used.
     pub fn claim(&mut self, span: Span) {
         let (&start, &len) = self.gaps.range(..=span.start).next_back().expect("a gap holds it");

@@ -76,6 +76,13 @@ impl Lineup<'_> {
     }
 }
 
+impl Site<'_> {
+    /// The addresses stay claimed, until they come to [`Memory::site_at`].
+    pub fn into_span(mut self) -> Span {
+        Span { start: self.span.start, len: std::mem::take(&mut self.span.len) }
+    }
+}
+
 impl Drop for Site<'_> {
     fn drop(&mut self) {
         if self.span.len > 0 {
@@ -213,11 +220,22 @@ impl Memory {
         })
     }
 
+    pub fn claim_exactly(&self, span: Span) -> Option<Site<'_>> {
+        let mut addresses = self.addresses.lock();
+        addresses.is_unused(span).then(|| addresses.claim(span))?;
+        Some(self.site_at(span))
+    }
+
+    /// For addresses that the caller has claimed.
+    pub fn site_at(&self, span: Span) -> Site<'_> {
+        Site { memory: self, span, side: Side::Above }
+    }
+
     fn claim_anywhere(&self, len: u64, class: SizeClass) -> Result<Site<'_>> {
         let mut addresses = self.addresses.lock();
         let span = Span { start: addresses.site(&*self.driver, len, class)?, len };
         addresses.claim(span);
-        Ok(Site { memory: self, span, side: Side::Above })
+        Ok(self.site_at(span))
     }
 
     /// Maps `pages` side by side, at `site` or else anywhere. A context is entered. The old mappings

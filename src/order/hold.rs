@@ -67,6 +67,11 @@ impl Hold {
         }
     }
 
+    /// The id of its capture.
+    pub fn graph(&self) -> Option<u64> {
+        if let Hold::Graph(capture) = self { Some(capture.id) } else { None }
+    }
+
     pub fn fence(&self) -> Option<&Arc<Fence>> {
         match self {
             Hold::Fence(fence) => Some(fence),

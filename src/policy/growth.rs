@@ -1,12 +1,12 @@
 //! How much a pool may hold before reusing memory, at the cost of moves, beats growing.
 //!
-//! Its allowance is its peak of live bytes, plus a little slack, plus what it has been granted
-//! because moves were taking too much of its time.
+//! Its allowance is its peak of live bytes, plus a little slack, plus a grant for its debt of moves.
+//! No clock is read, so a replay makes the same choices as the live job, and so does a slow machine.
 
-use super::pace::{MoveDebt, Work};
 use super::tuning::{
-    CACHE_ALWAYS_ALLOWED, CACHE_PER_PEAK, CAPACITY_PER_RESERVE, FULL_GRANT_OF_A_SMALL_POOL,
-    MOST_PERCENT_FOR_MOVES, MOST_SLACK_PER_POOL, PEAK_PER_DIFFERENCE, SLACK_PER_RESHUFFLE,
+    BYTES_PER_MOVE, CACHE_ALWAYS_ALLOWED, CACHE_PER_PEAK, CAPACITY_PER_RESERVE, FULL_DEBT,
+    FULL_GRANT_OF_A_SMALL_POOL, LEAST_SLACK, MOST_MOVES_COUNTED, MOST_PERCENT_FOR_MOVES,
+    PEAK_PER_SURVIVOR,
 };
 use crate::options::{Preference, Values};
 
@@ -20,25 +20,24 @@ pub fn is_roomy(bytes: u64, held: u64, room: u64) -> bool {
     bytes + (held + room) / CAPACITY_PER_RESERVE <= room
 }
 
+/// Whether the options ask for the least memory, whatever that costs.
+pub fn is_frugal(options: &Values) -> bool {
+    options.prefer == Preference::Memory || options.growth_slack == 0.0
+}
+
 /// What a pool has learnt about its job.
 #[derive(Default)]
 pub struct GrowthBudget {
     /// The most bytes seen live on a slow path.
     peak_live: u64,
-    peak_before_trim: u64,
-    /// The job keeps trimming and then growing as large again.
-    is_refilling: bool,
-    /// How often memory has changed address, heap or size class.
-    reshuffles: u64,
-    debt: MoveDebt,
-    has_been_in_debt: bool,
+    /// The bytes that the job has yet to allocate in order to pay for its moves.
+    debt: u64,
+    /// Its running total of those at the last payment. It wraps.
+    ever_allocated: u64,
     /// How far the allowance has been raised to save time.
     granted: u64,
-}
-
-/// Whether the options ask for the least memory, whatever that costs.
-pub fn is_frugal(options: &Values) -> bool {
-    options.prefer == Preference::Memory || options.growth_slack == 0.0
+    /// The program gives back what is idle at its waits, so a page is soon given back whole.
+    is_trimmed_at_waits: bool,
 }
 
 impl GrowthBudget {
@@ -48,56 +47,63 @@ impl GrowthBudget {
 
     pub fn allowance(&self, live: u64, options: &Values) -> u64 {
         let peak = self.peak_live.max(live);
-        if is_frugal(options) {
-            return peak;
-        }
-        let earned = (self.reshuffles * SLACK_PER_RESHUFFLE).min(MOST_SLACK_PER_POOL);
-        let share = (peak as f64 * options.growth_slack) as u64;
-        let former = if self.is_refilling { self.peak_before_trim.saturating_sub(peak) } else { 0 };
-        peak + former + earned.max(share) + self.granted
-    }
-
-    pub fn wants_large_pages(&self, options: &Values) -> bool {
-        !is_frugal(options)
-            && (options.prefer == Preference::Speed || self.is_refilling || self.has_been_in_debt)
-    }
-
-    /// Forgets the job, unless it has grown back to where it was before the last trim.
-    pub fn note_trim(&mut self) {
-        let (peak, before) = (self.peak_live, self.peak_before_trim);
-        if peak == 0 {
-            return;
-        }
-        let is_refilling = peak.abs_diff(before) <= before / PEAK_PER_DIFFERENCE;
-        let kept = if is_refilling { std::mem::take(self) } else { GrowthBudget::default() };
-        *self = GrowthBudget { peak_live: 0, peak_before_trim: peak, is_refilling, ..kept };
-    }
-
-    /// `pages` that had moved before have moved again, to another address, heap or size class. A
-    /// first move is part of settling down, and is not counted.
-    pub fn note_reshuffle(&mut self, pages: u64, work: Work) {
-        self.reshuffles += 1;
-        self.debt.pay(work);
-        self.debt.add_moves(pages);
-        self.has_been_in_debt |= self.debt.is_too_high();
+        let slack = ((peak as f64 * options.growth_slack) as u64).max(LEAST_SLACK);
+        if is_frugal(options) { peak } else { peak + slack + self.granted }
     }
 
     pub fn note_live(&mut self, live: u64) {
         self.peak_live = self.peak_live.max(live);
     }
 
-    /// Raises the allowance by `excess`, if moves are costing too much time.
-    pub fn try_raise(&mut self, excess: u64, live: u64, work: Work, options: &Values) -> bool {
-        self.debt.pay(work);
+    /// Pays off debt. Another thread may have seen the pool's total higher.
+    pub fn note_allocated(&mut self, ever_allocated: u64) {
+        let since = ever_allocated.wrapping_sub(self.ever_allocated);
+        if since.cast_signed() > 0 {
+            (self.debt, self.ever_allocated) = (self.debt.saturating_sub(since), ever_allocated);
+        }
+    }
+
+    /// So many pages that had moved before have moved again, to another address, heap or size class.
+    /// A first move is part of settling down. The ceiling ends a bad spell soon after its cause.
+    pub fn note_moves(&mut self, pages: u64) {
+        let cost = pages.min(MOST_MOVES_COUNTED) * BYTES_PER_MOVE;
+        self.debt = (self.debt + cost).min(2 * FULL_DEBT * BYTES_PER_MOVE);
+    }
+
+    /// Raises the allowance by `excess`, if the debt justifies that. The grant rises as its square,
+    /// so the short bursts of a training job's first steps get next to nothing.
+    pub fn try_raise(&mut self, excess: u64, live: u64, options: &Values) -> bool {
         let peak = self.peak_live.max(live);
         let full_grant = (peak * MOST_PERCENT_FOR_MOVES / 100).max(FULL_GRANT_OF_A_SMALL_POOL);
+        let part = (self.debt as f64 / (FULL_DEBT * BYTES_PER_MOVE) as f64).min(1.0);
         let most = match options.prefer {
             Preference::Speed => cache_bound(peak) - peak,
-            Preference::Balance | Preference::Memory => self.debt.share_of(full_grant),
+            Preference::Balance | Preference::Memory => (full_grant as f64 * part * part) as u64,
         };
         let is_granted = self.granted + excess <= most;
         self.granted += if is_granted { excess } else { 0 };
         is_granted
+    }
+
+    /// Returns whether the job goes on, with `live` bytes. One that has ended is forgotten.
+    pub fn note_trim(&mut self, live: u64) -> bool {
+        let goes_on = live > self.peak_live / PEAK_PER_SURVIVOR;
+        if !goes_on {
+            self.forget();
+        }
+        goes_on
+    }
+
+    pub fn forget(&mut self) {
+        *self = GrowthBudget { ever_allocated: self.ever_allocated, ..GrowthBudget::default() };
+    }
+
+    pub fn note_trim_at_a_wait(&mut self) {
+        self.is_trimmed_at_waits = true;
+    }
+
+    pub fn is_trimmed_at_waits(&self) -> bool {
+        self.is_trimmed_at_waits
     }
 }
 
@@ -111,44 +117,46 @@ mod tests {
         Options::default().with(text, Origin::Program).unwrap()
     }
 
-    /// What a pool of 1 GiB is granted when every few blocks a miss moves pages.
-    fn granted_to_a_restless_job(options: &Options) -> u64 {
+    /// What a pool of 1 GiB is granted when a miss moves a page after every so many `bytes`.
+    fn granted_with_a_move_every(bytes: u64, options: &Options) -> u64 {
         let mut budget = GrowthBudget::default();
         for round in 1..1000 {
-            let work = Work { blocks: 10 * round, bytes: 0 };
-            if !budget.try_raise(10 * MIB, GIB, work, options) {
-                budget.note_reshuffle(4, work);
+            budget.note_allocated(round * bytes);
+            if !budget.try_raise(10 * MIB, GIB, options) {
+                budget.note_moves(1);
             }
         }
         budget.granted
     }
 
     #[test]
-    fn no_slack_means_none_however_it_was_earned() {
-        let mut budget = GrowthBudget::default();
-        budget.note_live(GIB);
-        budget.note_reshuffle(0, Work::default());
+    fn no_slack_means_none() {
         for frugal in ["growth_slack:0", "prefer:memory"] {
-            assert_eq!(budget.allowance(MIB, &options(frugal)), GIB);
+            assert_eq!(GrowthBudget::default().allowance(GIB, &options(frugal)), GIB);
         }
     }
 
     #[test]
-    fn constant_moves_buy_a_bounded_share_of_the_peak_and_speed_buys_the_peak_again() {
-        assert!((280 * MIB..320 * MIB).contains(&granted_to_a_restless_job(&options(""))));
-        let for_speed = granted_to_a_restless_job(&options("prefer:speed"));
+    fn only_constant_moves_buy_a_share_of_the_peak_and_speed_buys_the_peak_again() {
+        assert_eq!(granted_with_a_move_every(BYTES_PER_MOVE, &options("")), 0);
+        assert!((280 * MIB..320 * MIB).contains(&granted_with_a_move_every(GIB, &options(""))));
+        let for_speed = granted_with_a_move_every(GIB, &options("prefer:speed"));
         assert!((GIB..=cache_bound(GIB) - GIB).contains(&for_speed));
     }
 
     #[test]
-    fn a_trim_forgets_the_peak_unless_the_job_keeps_returning_to_it() {
-        let (mut budget, options) = (GrowthBudget::default(), options(""));
-        let mut allowance_after_trim_at = |peak| {
-            budget.note_live(peak);
-            budget.note_trim();
-            budget.allowance(0, &options)
-        };
-        assert_eq!([GIB, GIB, GIB / 2].map(&mut allowance_after_trim_at), [0, GIB, 0]);
+    fn one_large_request_buys_next_to_nothing() {
+        let mut budget = GrowthBudget::default();
+        budget.note_moves(10_000);
+        assert!(!budget.try_raise(10 * MIB, 10 * GIB, &options("")));
+    }
+
+    #[test]
+    fn a_trim_forgets_the_peak_of_a_job_that_has_ended() {
+        let mut budget = GrowthBudget::default();
+        budget.note_live(GIB);
+        assert!(budget.note_trim(GIB / 10) && budget.peak_live() == GIB);
+        assert!(!budget.note_trim(MIB) && budget.peak_live() == 0);
     }
 
     #[test]

@@ -5,7 +5,6 @@
 
 mod fencing;
 mod growth;
-mod pace;
 mod sizing;
 mod strategy;
 pub mod tuning;
@@ -13,7 +12,6 @@ mod waiting;
 
 pub use fencing::{FenceSchedule, is_worth_a_fence};
 pub use growth::{GrowthBudget, cache_bound, is_frugal, is_roomy};
-pub use pace::Work;
 pub use sizing::{
     LARGEST_OVERSHOOT, PageRequest, is_round, pinned_segment_size, segment_size, shared_pinned_size,
 };

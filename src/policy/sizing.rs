@@ -1,10 +1,10 @@
 //! How much to ask the driver for, under each strategy.
 
 use super::tuning::{
-    BLOCKS_IN_A_PAGE, FULL_SPEED_BLOCK, FULL_SPEED_PAGE, LARGEST_PAGE,
-    LARGEST_SHARED_PINNED_SEGMENT, PAGES_IN_A_BLOCK, PAGES_IN_A_HEAP, PAGES_IN_A_HURRIED_HEAP,
-    PAGES_IN_A_POOL, PAGES_IN_THE_ROOM, PINNED_BLOCK_PER_SPARE, PINNED_GRAIN,
-    POOL_PER_PINNED_SEGMENT, POOL_PER_ROUNDING, ROUND_BLOCK, SHARED_SEGMENT, SMALLEST_SHARED_PAGE,
+    BLOCKS_IN_A_PAGE, BLOCKS_IN_A_REFILLED_PAGE, FULL_SPEED_BLOCK, FULL_SPEED_PAGE, LARGEST_PAGE,
+    LARGEST_SHARED_PINNED_SEGMENT, PAGES_IN_A_BLOCK, PAGES_IN_A_POOL, PAGES_IN_THE_ROOM,
+    PINNED_BLOCK_PER_SPARE, PINNED_GRAIN, POOL_PER_PINNED_SEGMENT, POOL_PER_ROUNDING,
+    REFILLS_IN_THE_ROOM, ROUND_BLOCK, SHARED_SEGMENT,
 };
 use crate::options::Options;
 use crate::units::{GRANULE, MAX_REQUEST, MIN_ALIGNMENT, SizeClass};
@@ -22,13 +22,9 @@ pub struct PageRequest {
     pub live: u64,
     /// What the limits and the device have left.
     pub room: u64,
-    /// How many heaps the pool has.
-    pub heaps: u64,
-    /// What the asking heap holds.
-    pub own_held: u64,
     pub is_tight: bool,
-    /// Moves are costing the pool too much time.
-    pub wants_large_pages: bool,
+    /// The pages are likely to go back with the block.
+    pub is_short_lived: bool,
 }
 
 impl PageRequest {
@@ -39,9 +35,21 @@ impl PageRequest {
         let spare = if self.is_tight { 0 } else { (self.held + self.missing) / POOL_PER_ROUNDING };
         let rounded = self.missing.next_multiple_of(page);
         let may_round = rounded <= self.room.min(self.missing + spare);
-        let granules = (if may_round { rounded } else { self.missing }) / GRANULE;
-        let count = (granules * GRANULE / page).max(1);
-        (0..count).map(|index| (granules + index) / count * GRANULE).collect()
+        let len = if may_round { rounded } else { self.missing };
+        equal_pages(len, (len / page).max(1))
+    }
+
+    /// The pages for `missing` bytes at the start of `bare` ones. What was idle together at one trim
+    /// is likely to be so at the next, so they are large.
+    pub fn sizes_to_refill(&self, missing: u64, bare: u64) -> Vec<u64> {
+        let large =
+            (self.block_len * BLOCKS_IN_A_REFILLED_PAGE).min(self.room / REFILLS_IN_THE_ROOM);
+        let page = match SizeClass::of(self.block_len) {
+            SizeClass::Small => GRANULE,
+            SizeClass::Large => self.page_size().max(large / GRANULE * GRANULE),
+        };
+        let len = missing.next_multiple_of(page).min(bare);
+        equal_pages(len, len.div_ceil(page))
     }
 
     /// A page costs the same to move whatever its size, but each hole wastes about one. So pages
@@ -51,28 +59,21 @@ impl PageRequest {
         if SizeClass::of(len) == SizeClass::Small {
             return GRANULE;
         }
-        let mut page = self.usual_page_size(total);
-        if self.wants_large_pages {
-            page = page.max((self.own_held + len) / PAGES_IN_A_HURRIED_HEAP);
-        }
+        let least = if len >= FULL_SPEED_BLOCK { FULL_SPEED_PAGE } else { FULL_SPEED_PAGE / 2 };
+        let page = (total / PAGES_IN_A_POOL).max(len / PAGES_IN_A_BLOCK).max(least);
         let room = (self.held + self.room).saturating_sub(total);
         let page = page.min(LARGEST_PAGE).min(len * BLOCKS_IN_A_PAGE).min(room / PAGES_IN_THE_ROOM);
+        let page = if self.is_short_lived { page.max(LARGEST_PAGE.min(len)) } else { page };
         let page = (page / GRANULE).max(1) * GRANULE;
         match is_round(len) {
             true => 1 << page.ilog2().min(len.trailing_zeros()),
             false => page,
         }
     }
+}
 
-    fn usual_page_size(&self, total: u64) -> u64 {
-        let len = self.block_len;
-        let least = if len >= FULL_SPEED_BLOCK { FULL_SPEED_PAGE } else { FULL_SPEED_PAGE / 2 };
-        let alone = (total / PAGES_IN_A_POOL).max(len / PAGES_IN_A_BLOCK).max(least);
-        match self.heaps {
-            0 | 1 => alone,
-            heaps => alone.min((total / (heaps * PAGES_IN_A_HEAP)).max(SMALLEST_SHARED_PAGE)),
-        }
-    }
+fn equal_pages(len: u64, count: u64) -> Vec<u64> {
+    (0..count).map(|index| (len / GRANULE + index) / count * GRANULE).collect()
 }
 
 /// Such blocks start and end on page borders, so that freeing one leaves no partly used page.
@@ -169,17 +170,15 @@ mod tests {
         }
     }
 
-    /// For a block of 200 MiB in a pool of 4 GiB with one heap, on an empty card.
+    /// For a block of 200 MiB in a pool of 4 GiB, on an empty card.
     const USUAL: PageRequest = PageRequest {
         missing: 200 * MIB,
         block_len: 200 * MIB,
         held: 4 * GIB,
         live: 4 * GIB,
         room: 128 * GIB,
-        heaps: 1,
-        own_held: 4 * GIB,
         is_tight: false,
-        wants_large_pages: false,
+        is_short_lived: false,
     };
 
     #[test]
@@ -192,12 +191,11 @@ mod tests {
     }
 
     #[test]
-    fn pages_grow_in_a_hurry_and_shrink_with_many_heaps_small_blocks_or_little_room() {
-        let hurried = PageRequest { wants_large_pages: true, ..USUAL };
-        assert_eq!([USUAL.page_size(), hurried.page_size()], [FULL_SPEED_PAGE, LARGEST_PAGE]);
-        assert_eq!(PageRequest { heaps: 500, ..USUAL }.page_size(), SMALLEST_SHARED_PAGE);
-        assert_eq!(PageRequest { block_len: 3 * MIB, ..hurried }.page_size(), 6 * MIB);
-        assert_eq!(PageRequest { room: GIB, ..hurried }.page_size(), GRANULE);
+    fn pages_grow_with_the_pool_and_shrink_with_small_blocks_or_little_room() {
+        let large = PageRequest { held: 64 * GIB, ..USUAL };
+        assert_eq!([USUAL.page_size(), large.page_size()], [FULL_SPEED_PAGE, LARGEST_PAGE]);
+        assert_eq!(PageRequest { block_len: 3 * MIB, ..large }.page_size(), 6 * MIB);
+        assert_eq!(PageRequest { room: GIB, ..large }.page_size(), GRANULE);
     }
 
     #[test]

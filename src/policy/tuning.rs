@@ -17,16 +17,13 @@ pub const PAGES_IN_A_BLOCK: u64 = 64;
 /// Beyond this, fewer driver calls no longer make up for what a partly used page wastes.
 pub const LARGEST_PAGE: u64 = 64 * MIB;
 /// A page is no larger than the room that is left over this, so a job fits in 1% more than its peak.
-pub const PAGES_IN_THE_ROOM: u64 = 640;
+pub const PAGES_IN_THE_ROOM: u64 = 1280;
 /// A page is no larger than this many of the block that it is made for, which may outlive all
 /// its neighbours and then keeps the whole page.
 pub const BLOCKS_IN_A_PAGE: u64 = 2;
-/// Every heap has partly used pages of its own, so each needs this many pages to lose little...
-pub const PAGES_IN_A_HEAP: u64 = 16;
-/// ...but below this size, pages passed between heaps cost more in moves than they save.
-pub const SMALLEST_SHARED_PAGE: u64 = 6 * MIB;
-/// A heap that moves too much has this many pages: eight times fewer moves for about 8% more memory.
-pub const PAGES_IN_A_HURRIED_HEAP: u64 = 64;
+/// The same two bounds after a trim, which is likely to come again and take the page whole.
+pub const BLOCKS_IN_A_REFILLED_PAGE: u64 = 8;
+pub const REFILLS_IN_THE_ROOM: u64 = 256;
 /// Blocks whose length is a multiple of this are kept on page borders.
 pub const ROUND_BLOCK: u64 = 16 * MIB;
 /// Growth is rounded up to whole pages if that adds less than the pool's size over this.
@@ -56,48 +53,29 @@ pub const CACHE_ALWAYS_ALLOWED: u64 = 64 * MIB;
 
 // Growing or moving.
 
-/// Each time that memory changes address or heap, the pool may grow by this much more, so that
-/// small pools and busy streams stop passing the same few pages around.
-pub const SLACK_PER_RESHUFFLE: u64 = 2 * MIB;
-/// The most that a pool earns in that way.
-pub const MOST_SLACK_PER_POOL: u64 = 48 * MIB;
+/// So that a small pool does not pass the same few pages around.
+pub const LEAST_SLACK: u64 = 48 * MIB;
 /// Memory is spent to save time only while the pool's capacity over this stays free.
 pub const CAPACITY_PER_RESERVE: u64 = 8;
-/// A job is back where it was before a trim if its peak differs by less than itself over this.
-pub const PEAK_PER_DIFFERENCE: u64 = 8;
+/// A job goes on after a trim if its peak over this is still live. Weights are more than that, and
+/// what an ended job leaves behind is less.
+pub const PEAK_PER_SURVIVOR: u64 = 64;
+/// Addresses that a trim has left bare are given up if so many allocations have not needed them.
+pub const BARE_FOR_ALLOCATIONS: u64 = 1 << 16;
 
 // The cost of moves.
 
-/// A job spends at least this on each block, to launch the kernel that fills it...
-pub const NANOSECONDS_PER_BLOCK: u64 = 5000;
-/// ...and makes about this many bytes of results in a nanosecond.
-pub const BYTES_PER_NANOSECOND: u64 = 1000;
-/// To map a page, open it to the device, and unmap it from its old place.
-pub const NANOSECONDS_PER_MOVE: u64 = 40_000;
-/// Moves may take the job's time over this. The aim is 1%, and the first moves come on top.
-pub const TIME_PER_MOVE_BUDGET: u64 = 300;
+/// A move takes 0.1 ms, and a job about a millisecond to fill a gigabyte. So one move for each so many
+/// bytes allocated takes 0.4% of its time.
+pub const BYTES_PER_MOVE: u64 = 24 * GIB;
 /// One request counts as this many moves at most: a rare large one is no reason to grow.
 pub const MOST_MOVES_COUNTED: u64 = 6;
-/// A pool that has once been this many moves over its budget makes larger pages.
-pub const MOVES_OWED_FOR_LARGE_PAGES: u64 = 24;
-/// A pool that is this many moves over its budget may grow by [`MOST_PERCENT_FOR_MOVES`].
-pub const MOVES_OWED_FOR_FULL_GRANT: u64 = 150;
+/// A pool that owes this many moves may grow by [`MOST_PERCENT_FOR_MOVES`].
+pub const FULL_DEBT: u64 = 150;
 /// Serving jobs hold more than this under PyTorch's expandable segments.
 pub const MOST_PERCENT_FOR_MOVES: u64 = 30;
 /// Or by this, if that is more: a small pool with many threads has a few pages idle in each.
 pub const FULL_GRANT_OF_A_SMALL_POOL: u64 = 256 * MIB;
-
-// Guests.
-
-/// A heap that holds less than its pool over this may place blocks in the holes of others.
-pub const POOL_PER_GUEST: u64 = 8;
-/// It looks at this many heaps, and at this many of the shortest fitting holes in each.
-pub const HOSTS_ASKED: usize = 32;
-pub const HOLES_PER_HOST: usize = 8;
-/// Each search starts this many heaps on from the last, so that guests spread over their hosts.
-pub const HOST_STRIDE: usize = 7;
-/// A guest's calls are never cached, so one miss in this many gets the heap memory of its own.
-pub const MISSES_PER_OWN_PAGE: u32 = 16;
 
 // Waiting.
 

@@ -4,7 +4,6 @@
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::policy::Work;
 use crate::sync::SpinLock;
 
 /// The figures of one heap, or their sum. Heaps of graphs give no memory to others, and count only
@@ -17,8 +16,8 @@ pub struct Figures {
     pub held: u64,
     pub live: u64,
     pub pending: u64,
-    /// All the blocks that they have ever made, those of heaps that have gone included.
-    pub work: Work,
+    /// The bytes of all the blocks that they have made, those of heaps that have gone included. It wraps.
+    pub ever_allocated: u64,
     /// The bytes of frees that only a drain can release.
     pub awaiting_drain: u64,
 }
@@ -30,7 +29,8 @@ impl Figures {
         self.held = self.held + new.held - old.held;
         self.live = self.live + new.live - old.live;
         self.pending = self.pending + new.pending - old.pending;
-        self.work = self.work.plus(new.work.since(old.work));
+        self.ever_allocated =
+            self.ever_allocated.wrapping_add(new.ever_allocated.wrapping_sub(old.ever_allocated));
         self.awaiting_drain = self.awaiting_drain + new.awaiting_drain - old.awaiting_drain;
     }
 }

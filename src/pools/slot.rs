@@ -8,7 +8,6 @@ use super::pool::Pool;
 use crate::heap::{Heap, Idle, Order};
 use crate::order::ThreadId;
 use crate::policy::Readiness;
-use crate::policy::tuning::MISSES_PER_OWN_PAGE;
 use crate::stats::{Account, HasMembers, Member};
 use crate::units::{Span, StreamHandle};
 
@@ -45,7 +44,6 @@ pub struct Slot {
     reported: Figures,
     /// Its count of allocations when another heap last took from it.
     allocations_at_loss: Option<u64>,
-    misses: u32,
 }
 
 impl Deref for Slot {
@@ -85,7 +83,6 @@ impl Slot {
             key,
             reported: Figures::default(),
             allocations_at_loss: None,
-            misses: 0,
         }
     }
 
@@ -186,14 +183,8 @@ impl Slot {
     /// Another heap is taking memory from it. Unless that is the first time, it returns whether the
     /// heap has allocated since the last.
     pub fn note_loss(&mut self) -> Option<bool> {
-        let allocations = self.counts().work().blocks;
+        let allocations = self.counts().allocations();
         self.allocations_at_loss.replace(allocations).map(|before| before != allocations)
-    }
-
-    /// Counts a miss. False if it is the heap's turn to get memory of its own.
-    pub fn may_be_a_guest(&mut self) -> bool {
-        self.misses = (self.misses + 1) % MISSES_PER_OWN_PAGE;
-        self.misses != 0
     }
 
     /// It has been found to have no idle extent. Its next change lists it again.
@@ -228,16 +219,18 @@ impl Slot {
     fn figures(&self) -> Figures {
         let (counts, awaiting_drain) = (self.counts(), self.pending().bytes(Readiness::NeedsDrain));
         match self.order() {
-            Order::Vacant | Order::Graph => {
-                Figures { awaiting_drain, work: counts.work(), ..Figures::default() }
-            }
+            Order::Vacant | Order::Graph => Figures {
+                awaiting_drain,
+                ever_allocated: counts.ever_allocated(),
+                ..Figures::default()
+            },
             order => Figures {
                 heaps: 1,
                 serving: u64::from(order != Order::Orphan),
                 held: self.extents().bytes(),
                 live: counts.live_bytes(),
                 pending: self.pending().total_bytes(),
-                work: counts.work(),
+                ever_allocated: counts.ever_allocated(),
                 awaiting_drain,
             },
         }

@@ -10,4 +10,5 @@ mod rig;
 mod sleep;
 mod spending;
 mod threads;
+mod trims;
 mod work;

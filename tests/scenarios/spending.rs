@@ -1,6 +1,6 @@
 //! A pool spends memory to save time while the card has room, and is tight when it has not.
 
-use vralloc::device::Trim;
+use vralloc::device::{Patience, Trim};
 use vralloc::units::{GIB, KIB, MIB, Span, StreamHandle};
 
 use crate::rig::Rig;
@@ -126,6 +126,7 @@ fn a_busy_plain_stream_records_few_events_and_a_trim_still_returns_everything() 
 #[test]
 fn a_job_that_trims_at_every_step_refills_with_fewer_pages() {
     let rig = Rig::roomy("");
+    let _weights = rig.allocate(200 * MIB, StreamHandle::LEGACY);
     let step = |_| {
         let before = calls(&rig, "create_page");
         let blocks = [100 * MIB; 40].map(|bytes| rig.allocate(bytes, StreamHandle::LEGACY));
@@ -135,4 +136,18 @@ fn a_job_that_trims_at_every_step_refills_with_fewer_pages() {
     };
     let pages: Vec<u64> = (0..5).map(step).collect();
     assert!(2 * pages[4] < pages[0], "{pages:?}");
+}
+
+#[test]
+fn a_pool_that_is_emptied_at_every_wait_makes_few_pages_even_on_a_full_card() {
+    let rig = Rig::of_size(2500 * MIB, "");
+    let round = |_| {
+        let before = calls(&rig, "create_page");
+        rig.free(rig.allocate(1024 * MIB, StreamHandle::LEGACY));
+        rig.sim.finish_all();
+        let of_finished = Trim { patience: Patience::FOR_FINISHED_WORK, ..Trim::to(0) };
+        rig.gpu().trim(None, of_finished).unwrap();
+        calls(&rig, "create_page") - before
+    };
+    assert!((0..3).map(round).skip(1).all(|pages| (1..=16).contains(&pages)));
 }

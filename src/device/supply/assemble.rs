@@ -218,7 +218,7 @@ fn take_idle_pages(
             }
         }
     }
-    attempt.note_reshuffle(again);
+    attempt.pool().growth().note_moves(again);
     Ok(())
 }
 
@@ -263,9 +263,9 @@ fn release_other_class(attempt: &mut Attempt<'_>, bytes: u64) -> u64 {
         return 0;
     }
     let (parts, memory) = (attempt.parts(), &attempt.parts().memory);
-    let returns = take_for_driver(parts, attempt.turn(), &found, bytes);
+    let returns = take_for_driver(parts, attempt.turn(), &found, bytes, |_, _, _| ());
     let released = returns.iter().map(|one| one.span.len).sum();
-    attempt.note_reshuffle(returns.len() as u64);
+    attempt.pool().growth().note_moves(returns.len() as u64);
     // A page that the driver refuses is offered again at the next trim.
     memory.finish_returns(memory.begin_returns(returns)).map_or(0, |()| released)
 }

@@ -30,7 +30,6 @@ pub struct Attempt<'a> {
     reach: Reach,
     /// Those of the heaps that could give memory to this one, with this request's bytes as live.
     family: Figures,
-    own_held: u64,
     /// What they may hold before growing is worse than reusing.
     allowance: u64,
     free_bytes: OnceCell<u64>,
@@ -51,11 +50,11 @@ impl<'a> Attempt<'a> {
         let need = pool.strategy().need(&spec, effort >= Effort::Tight);
         let mut family = parts.pools.heaps().figures_of(pool);
         family.live += need.block_len;
+        pool.growth().note_allocated(family.ever_allocated);
         let allowance = match effort {
             Effort::Usual => pool.growth().allowance(family.live, pool.options()),
             Effort::Tight | Effort::Waiting | Effort::Last => 0,
         };
-        let own_held = route.heap().extents().bytes();
         let (free_bytes, lack) = Default::default();
         Attempt {
             parts,
@@ -67,7 +66,6 @@ impl<'a> Attempt<'a> {
             effort,
             reach,
             family,
-            own_held,
             allowance,
             free_bytes,
             lack,
@@ -130,14 +128,14 @@ impl<'a> Attempt<'a> {
 
     /// Whether the pool may grow by `bytes` after all, since reuse is costing it too much.
     pub fn try_raise(&mut self, bytes: u64) -> bool {
-        let (Figures { held, live, work, .. }, options) = (self.family, self.pool().options());
+        let (Figures { held, live, .. }, options) = (self.family, self.pool().options());
         let room = || self.room_under_limits().min(self.free_bytes());
         // What it holds too much already could not be helped, and is not charged.
         let excess = (held + bytes).saturating_sub(self.allowance).min(bytes);
         let is_granted = !self.is_tight()
             && !is_frugal(options)
             && is_roomy(bytes, held, room())
-            && self.pool().growth().try_raise(excess, live, work, options);
+            && self.pool().growth().try_raise(excess, live, options);
         if is_granted {
             self.allowance = self.allowance.max(held + bytes);
         }
@@ -174,11 +172,8 @@ impl<'a> Attempt<'a> {
             held,
             live,
             room,
-            own_held: self.own_held,
-            heaps: self.family.heaps,
             is_tight: self.is_tight(),
-            wants_large_pages: !self.is_tight()
-                && self.pool().growth().wants_large_pages(self.pool().options()),
+            is_short_lived: !self.is_tight() && self.pool().growth().is_trimmed_at_waits(),
         }
     }
 
@@ -231,12 +226,6 @@ impl<'a> Attempt<'a> {
             stamp: if is_own { taken.stamp } else { Stamp::default() },
             ..taken
         }))
-    }
-
-    /// Memory is changing address, heap or size class for this request, `pages` of it not for the
-    /// first time.
-    pub fn note_reshuffle(&self, pages: u64) {
-        self.pool().growth().note_reshuffle(pages, self.family.work);
     }
 
     pub fn count(&self, counter: Counter) {

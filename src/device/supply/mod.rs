@@ -4,6 +4,7 @@ mod assemble;
 mod attempt;
 mod holes;
 mod host_part;
+mod refill;
 mod survey;
 mod takeover;
 
@@ -80,10 +81,10 @@ pub fn supply(
 }
 
 fn in_order_of_cost(attempt: &mut Attempt<'_>) -> Result<Block> {
-    if let Some(block) = holes::in_own_heap(attempt)? {
+    if let Some(block) = refill::in_place(attempt) {
         return Ok(block);
     }
-    if let Some(block) = holes::as_guest(attempt) {
+    if let Some(block) = holes::in_own_heap(attempt)? {
         return Ok(block);
     }
     if let Some(block) = takeover::idle_extents(attempt)? {

@@ -95,6 +95,6 @@ fn take_stretch(
         missing = missing.saturating_sub(part.len());
         taken.push(part);
     }
-    attempt.note_reshuffle(is_contested.into());
+    attempt.pool().growth().note_moves(is_contested.into());
     Ok(())
 }
