@@ -56,8 +56,17 @@ impl Taken {
 impl Idle {
     /// The idle extents of `class`, as of the last poll. Linear in the holes that could hold one.
     pub fn find(heap: &Heap, class: SizeClass, looker: Looker) -> impl Iterator<Item = Idle> {
-        let shortest = Idle::shortest_in(heap);
-        let holes = heap.ranges().holes(class, shortest).map(|node| (node, None));
+        Idle::among(heap, heap.ranges().holes(class, Idle::shortest_in(heap)), class, looker)
+    }
+
+    /// The same, if they lie in one of `holes` or in a pending range.
+    pub fn among(
+        heap: &Heap,
+        holes: impl Iterator<Item = NodeId>,
+        class: SizeClass,
+        looker: Looker,
+    ) -> impl Iterator<Item = Idle> {
+        let (shortest, holes) = (Idle::shortest_in(heap), holes.map(|node| (node, None)));
         let pending = heap.pending().iter().map(|entry| (entry.node, Some(entry)));
         let candidates = holes.chain(pending).take_while(|_| heap.order() != Order::Graph);
         candidates.filter_map(move |(id, entry)| {

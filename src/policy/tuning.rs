@@ -167,6 +167,8 @@ pub const REMEMBERED_FREES: usize = 32;
 pub const HEAPS_TIDIED: usize = 16;
 /// A search for idle memory looks at this many heaps before it asks whether it has enough.
 pub const HEAPS_IN_A_SURVEY: usize = 8;
+/// Unless memory is short it looks at this many of the longest holes, and more for a long block.
+pub const HOLES_IN_A_SURVEY: u64 = 128;
 
 // Statistics.
 

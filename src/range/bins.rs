@@ -200,6 +200,16 @@ impl Bins {
         chain(nodes, self.first[self.bin(class, len)])
     }
 
+    /// Every hole, in roughly falling size.
+    pub fn longest_first(&self, nodes: &[Node], class: SizeClass) -> impl Iterator<Item = NodeId> {
+        let first_word = class as usize * BINS_PER_CLASS / 64;
+        let words = (first_word..first_word + BINS_PER_CLASS / 64).rev();
+        let bins = words
+            .filter(|&word| self.occupied[word] != 0)
+            .flat_map(|word| (0..64).rev().map(move |bit| word * 64 + bit));
+        bins.flat_map(|bin| chain(nodes, self.first[bin]))
+    }
+
     /// Every hole of at least `len`, in roughly rising size.
     pub fn at_least(
         &self,

@@ -64,6 +64,11 @@ impl Ranges {
         self.bins.at_least(&self.nodes, class, len)
     }
 
+    /// Every hole, in roughly falling size.
+    pub fn longest_holes(&self, class: SizeClass) -> impl Iterator<Item = NodeId> {
+        self.bins.longest_first(&self.nodes, class)
+    }
+
     /// The node of an id that may have gone stale.
     pub fn get(&self, id: NodeId) -> Option<&Node> {
         self.nodes.get(id)

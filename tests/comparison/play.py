@@ -4,6 +4,7 @@ Plays those programs, and prints for each a line of JSON with what the program c
 """
 
 import ctypes
+import faulthandler
 import json
 import os
 import sys
@@ -173,14 +174,16 @@ def play(player, steps, threads):
 
 
 def main(name, first_seed, end_seed):
+    faulthandler.enable(all_threads=False)
     kind, contract = ALLOCATORS[name]
     device = Device()
     allocator = kind(device)
     threads = [ThreadPoolExecutor(1, initializer=device.enter) for _ in range(programs.THREADS)]
     for seed in range(int(first_seed), int(end_seed)):
         player = Player(device, allocator)
-        print(json.dumps(play(player, programs.generate(contract, seed), threads)), flush=True)
+        seen = play(player, programs.generate(contract, seed), threads)
         player.tidy()
+        print(json.dumps(seen), flush=True)
 
 
 if __name__ == "__main__":

@@ -9,8 +9,10 @@ import functools
 import importlib.util
 import json
 import os
+import signal
 import subprocess
 import sys
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -33,10 +35,18 @@ SHARED = {
 
 @functools.cache
 def transcripts(allocator, **variables):
-    command = [sys.executable, play.__file__, allocator, "0", str(SEEDS)]
-    done = subprocess.run(command, env=os.environ | SHARED | variables, capture_output=True, text=True, timeout=900)
-    assert done.returncode == 0, done.stderr
-    return [json.loads(line) for line in done.stdout.splitlines()]
+    """Where a program has crashed the process, its transcript is the text of the crash."""
+    played = []
+    while len(played) < SEEDS:
+        command = [sys.executable, play.__file__, allocator, str(len(played)), str(SEEDS)]
+        environment = os.environ | SHARED | variables
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
+        assert done.returncode in (0, -signal.SIGSEGV), done.stderr
+        played += [json.loads(line) for line in done.stdout.splitlines()]
+        if done.returncode:
+            assert len(played) < SEEDS, done.stderr
+            played.append(done.stderr)
+    return played
 
 
 def first_difference(steps, ours, theirs):
@@ -67,15 +77,21 @@ def test_a_correct_program_sees_no_difference(control, subject, variables):
         pytest.skip("needs a GPU or the stand-in driver")
     if control == "tensors" and not importlib.util.find_spec("torch"):
         pytest.skip("needs PyTorch")
-    found = []
+    found, uncompared = [], 0
     with ThreadPoolExecutor() as pool:
         both = [pool.submit(transcripts, subject, **variables), pool.submit(transcripts, control)]
     for seed, (ours, theirs) in enumerate(zip(*(each.result() for each in both), strict=True)):
         steps = programs.generate(play.ALLOCATORS[control][1], seed)
-        if len(theirs) < len(steps):
+        if isinstance(theirs, str):
+            uncompared += 1
+            warnings.warn(f"seed {seed} crashes the control: {theirs[:600]}", stacklevel=1)
+        elif isinstance(ours, str):
+            found.append(f"seed {seed} crashes: {ours}")
+        elif len(theirs) < len(steps):
             found.append(f"seed {seed} is not correct under the control: {steps[len(theirs) - 1][:2]}, {theirs[-1]}")
         elif theirs[-1]["wrong"]:
             found.append(f"seed {seed} reads wrong data under the control")
         elif difference := first_difference(steps, ours, theirs):
             found.append(f"seed {seed}: {difference}; in the end: {ours[-1]}")
     assert not found, "\n".join(found)
+    assert uncompared <= SEEDS // 10

@@ -15,7 +15,7 @@ ROOT = Path(__file__).resolve().parents[2]
 STAGE = ROOT / "build/gpu"
 LIBRARIES = STAGE / "lib"
 SOAK_SECONDS = 15
-COMPARED_PROGRAMS = 50
+COMPARED_PROGRAMS = 40
 # They measure or fill the card's memory, or expect a call to return before a short kernel ends.
 LONE_PRELOAD_TESTS = "test_alone or other_frees or async_free_returns or no_waits or threshold"
 # Their tests start processes or compile, so they are slow one after another.

@@ -1,5 +1,6 @@
 """Options, limits and trimming."""
 
+import functools
 import os
 
 from vralloc import _abi
@@ -14,12 +15,22 @@ def configure(**options: OptionValue) -> None:
 
 def options() -> dict[str, str]:
     """The value in force of every option."""
-    values = {}
-    for index in range(c_api().option_count()):
-        option = _abi.Option()
-        c_api().option_get(index, option)
-        values[option.name.decode()] = os.fsdecode(option.value)
-    return values
+    return {name: option_value(name) for name in _option_indices()}
+
+
+def option_value(name: str) -> str:
+    return os.fsdecode(_option(_option_indices()[name]).value)
+
+
+def _option(index: int) -> _abi.Option:
+    option = _abi.Option()
+    c_api().option_get(index, option)
+    return option
+
+
+@functools.cache
+def _option_indices() -> dict[str, int]:
+    return {_option(index).name.decode(): index for index in range(c_api().option_count())}
 
 
 def set_limit(limit: float | None, device: DeviceLike = None) -> None:

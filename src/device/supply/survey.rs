@@ -4,9 +4,9 @@ use super::attempt::Attempt;
 use crate::device::fencing;
 use crate::heap::{Idle, Looker};
 use crate::policy::Readiness;
-use crate::policy::tuning::HEAPS_IN_A_SURVEY;
+use crate::policy::tuning::{HEAPS_IN_A_SURVEY, HOLES_IN_A_SURVEY};
 use crate::pools::HeapId;
-use crate::units::SizeClass;
+use crate::units::{GRANULE, SizeClass};
 
 pub type Found = Vec<(HeapId, Idle)>;
 
@@ -72,8 +72,21 @@ fn look(attempt: &Attempt<'_>, index: usize, class: SizeClass) -> Found {
     let is_own = index == route.index() || heap.leaves_memory_to(attempt.stream());
     let is_own = is_own && class == attempt.need().class && route.is_in_order();
     let looker = if is_own { Looker::OwnStream } else { Looker::OtherStream };
-    let found: Found = Idle::find(&heap, class, looker).map(|idle| (heap.id(), idle)).collect();
-    if found.is_empty() && Idle::find_all(&heap, looker).next().is_none() {
+    let most = HOLES_IN_A_SURVEY + attempt.need().hole_len / GRANULE;
+    let has_few_holes = |class| {
+        heap.ranges().hole_count(class) <= most
+            || attempt.is_tight()
+            || !heap.strategy().has_pages()
+    };
+    let of_heap = |idle| (heap.id(), idle);
+    let found: Found = if has_few_holes(class) {
+        Idle::find(&heap, class, looker).map(of_heap).collect()
+    } else {
+        let longest = heap.ranges().longest_holes(class).take(most as usize);
+        Idle::among(&heap, longest, class, looker).map(of_heap).collect()
+    };
+    let has_none = || Idle::find_all(&heap, looker).next().is_none();
+    if found.is_empty() && has_few_holes(SizeClass::Large) && has_none() {
         heap.unlist_as_donor();
     }
     found

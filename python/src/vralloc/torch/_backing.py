@@ -4,7 +4,7 @@ import enum
 import os
 import sys
 
-from vralloc._control import options
+from vralloc._control import option_value
 from vralloc._errors import Error
 from vralloc.torch import _settings
 
@@ -33,10 +33,9 @@ def choose(wish: str, is_malloc_hooked: bool, is_mem_pool: bool, is_in_pool_scop
         return Backing.LIKE_DEFAULT_POOL
     if is_malloc_hooked:
         return Backing.NATIVE
-    in_force = options()
-    if in_force["strategy"] not in ("auto", "pages"):
+    if option_value("strategy") not in ("auto", "pages"):
         return Backing.LIKE_DEFAULT_POOL
-    may_be_registered = is_mem_pool and _group_size() == 1 and in_force["overflow"] == "none"
+    may_be_registered = is_mem_pool and _group_size() == 1 and option_value("overflow") == "none"
     is_shared = (_has_other_ranks() or may_be_registered) and not _settings.is_expandable(os.fsdecode(settings))
     return Backing.PLAIN if wish == "plain" or is_shared else Backing.LIKE_DEFAULT_POOL
 
