@@ -6,7 +6,7 @@
 use super::tuning::{
     BYTES_PER_MOVE, CACHE_ALWAYS_ALLOWED, CACHE_PER_PEAK, CAPACITY_PER_RESERVE, FULL_DEBT,
     FULL_GRANT_OF_A_SMALL_POOL, LEAST_SLACK, MOST_MOVES_COUNTED, MOST_PERCENT_FOR_MOVES,
-    PEAK_PER_SURVIVOR,
+    MOVES_OWED_FOR_LARGE_PAGES, PEAK_PER_SURVIVOR,
 };
 use crate::options::{Preference, Values};
 
@@ -49,6 +49,10 @@ impl GrowthBudget {
         let peak = self.peak_live.max(live);
         let slack = ((peak as f64 * options.growth_slack) as u64).max(LEAST_SLACK);
         if is_frugal(options) { peak } else { peak + slack + self.granted }
+    }
+
+    pub fn is_in_debt(&self) -> bool {
+        self.debt > MOVES_OWED_FOR_LARGE_PAGES * BYTES_PER_MOVE
     }
 
     pub fn note_live(&mut self, live: u64) {

@@ -2,9 +2,9 @@
 
 use super::tuning::{
     BLOCKS_IN_A_PAGE, BLOCKS_IN_A_REFILLED_PAGE, FULL_SPEED_BLOCK, FULL_SPEED_PAGE, LARGEST_PAGE,
-    LARGEST_SHARED_PINNED_SEGMENT, PAGES_IN_A_BLOCK, PAGES_IN_A_POOL, PAGES_IN_THE_ROOM,
-    PINNED_BLOCK_PER_SPARE, PINNED_GRAIN, POOL_PER_PINNED_SEGMENT, POOL_PER_ROUNDING,
-    REFILLS_IN_THE_ROOM, ROUND_BLOCK, SHARED_SEGMENT,
+    LARGEST_SHARED_PINNED_SEGMENT, PAGES_IN_A_BLOCK, PAGES_IN_A_POOL, PAGES_IN_A_RESTLESS_HEAP,
+    PAGES_IN_THE_ROOM, PINNED_BLOCK_PER_SPARE, PINNED_GRAIN, POOL_PER_PINNED_SEGMENT,
+    POOL_PER_ROUNDING, REFILLS_IN_THE_ROOM, ROUND_BLOCK, SHARED_SEGMENT,
 };
 use crate::options::Options;
 use crate::units::{GRANULE, MAX_REQUEST, MIN_ALIGNMENT, SizeClass};
@@ -23,6 +23,8 @@ pub struct PageRequest {
     /// What the limits and the device have left.
     pub room: u64,
     pub is_tight: bool,
+    /// How many heaps the pool has, if moves are costing it too much time.
+    pub restless_heaps: Option<u64>,
     /// The pages are likely to go back with the block.
     pub is_short_lived: bool,
 }
@@ -60,7 +62,9 @@ impl PageRequest {
             return GRANULE;
         }
         let least = if len >= FULL_SPEED_BLOCK { FULL_SPEED_PAGE } else { FULL_SPEED_PAGE / 2 };
-        let page = (total / PAGES_IN_A_POOL).max(len / PAGES_IN_A_BLOCK).max(least);
+        let pages =
+            self.restless_heaps.map_or(u64::MAX, |heaps| heaps.max(1) * PAGES_IN_A_RESTLESS_HEAP);
+        let page = (total / pages.min(PAGES_IN_A_POOL)).max(len / PAGES_IN_A_BLOCK).max(least);
         let room = (self.held + self.room).saturating_sub(total);
         let page = page.min(LARGEST_PAGE).min(len * BLOCKS_IN_A_PAGE).min(room / PAGES_IN_THE_ROOM);
         let page = if self.is_short_lived { page.max(LARGEST_PAGE.min(len)) } else { page };
@@ -178,6 +182,7 @@ mod tests {
         live: 4 * GIB,
         room: 128 * GIB,
         is_tight: false,
+        restless_heaps: None,
         is_short_lived: false,
     };
 

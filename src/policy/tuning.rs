@@ -12,6 +12,9 @@ pub const FULL_SPEED_PAGE: u64 = 16 * MIB;
 pub const FULL_SPEED_BLOCK: u64 = 128 * MIB;
 /// Real jobs have 20 to 100 holes at their peaks, so this many pages lose about 1%.
 pub const PAGES_IN_A_POOL: u64 = 512;
+/// A pool that moves too much has this many for each heap, if that is fewer: a quarter fewer moves
+/// for about 1% more memory.
+pub const PAGES_IN_A_RESTLESS_HEAP: u64 = 64;
 /// Jobs with a few huge blocks have few holes, and move the most bytes.
 pub const PAGES_IN_A_BLOCK: u64 = 64;
 /// Beyond this, fewer driver calls no longer make up for what a partly used page wastes.
@@ -70,7 +73,9 @@ pub const BARE_FOR_ALLOCATIONS: u64 = 1 << 16;
 pub const BYTES_PER_MOVE: u64 = 24 * GIB;
 /// One request counts as this many moves at most: a rare large one is no reason to grow.
 pub const MOST_MOVES_COUNTED: u64 = 6;
-/// A pool that owes this many moves may grow by [`MOST_PERCENT_FOR_MOVES`].
+/// A pool that owes this many moves makes larger pages.
+pub const MOVES_OWED_FOR_LARGE_PAGES: u64 = 32;
+/// One that owes this many may grow by [`MOST_PERCENT_FOR_MOVES`].
 pub const FULL_DEBT: u64 = 150;
 /// Serving jobs hold more than this under PyTorch's expandable segments.
 pub const MOST_PERCENT_FOR_MOVES: u64 = 30;

@@ -165,7 +165,8 @@ impl<'a> Attempt<'a> {
     }
 
     pub fn page_request(&self, missing: u64, room: u64) -> PageRequest {
-        let Figures { held, live, .. } = self.family;
+        let (Figures { held, live, heaps, .. }, growth) = (self.family, self.pool().growth());
+        let may_spend = !self.is_tight() && !is_frugal(self.pool().options());
         PageRequest {
             missing,
             block_len: self.need.hole_len,
@@ -173,7 +174,8 @@ impl<'a> Attempt<'a> {
             live,
             room,
             is_tight: self.is_tight(),
-            is_short_lived: !self.is_tight() && self.pool().growth().is_trimmed_at_waits(),
+            restless_heaps: (may_spend && growth.is_in_debt()).then_some(heaps),
+            is_short_lived: may_spend && growth.is_trimmed_at_waits(),
         }
     }
 
