@@ -40,7 +40,7 @@ def transcripts(allocator, **variables):
     while len(played) < SEEDS:
         command = [sys.executable, play.__file__, allocator, str(len(played)), str(SEEDS)]
         environment = os.environ | SHARED | variables
-        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
+        done = subprocess.run(command, check=False, env=environment, capture_output=True, text=True, timeout=900)
         assert done.returncode in (0, -signal.SIGSEGV), done.stderr
         played += [json.loads(line) for line in done.stdout.splitlines()]
         if done.returncode:

@@ -30,7 +30,16 @@ def test_what_only_a_real_pool_does(program, scenario):
 
 
 @only_cuda
-@pytest.mark.parametrize("scenario", ["peers", "nothing_is_left", "a_trim_keeps_what_it_is_told_to", "each_block_has_its_own_buffer_id", "a_capture_ends_with_its_stream"])
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        "peers",
+        "nothing_is_left",
+        "a_trim_keeps_what_it_is_told_to",
+        "each_block_has_its_own_buffer_id",
+        "a_capture_ends_with_its_stream",
+    ],
+)
 def test_what_needs_cuda(program, scenario):
     assert preloaded(*program, scenario).warnings == []
 

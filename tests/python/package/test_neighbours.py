@@ -103,7 +103,9 @@ def test_an_idle_process_gives_its_cache_back():
 
 @pytest.mark.stand_in
 def test_a_forked_child_does_not_keep_its_parents_seat(process):
-    count_sockets = "sum(__import__('pathlib').Path('/proc/self/fd', fd).is_socket() for fd in os.listdir('/proc/self/fd'))"
+    count_sockets = (
+        "sum(__import__('pathlib').Path('/proc/self/fd', fd).is_socket() for fd in os.listdir('/proc/self/fd'))"
+    )
     parent = process(CACHE)
     tell(parent, f"before = {count_sockets}; child = os.fork() or os._exit({count_sockets})")
     tell(parent, "assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == before - 1")

@@ -45,7 +45,9 @@ def follow(shim: ctypes.CDLL, wish: str) -> None:
         # With that setting the frameworks' own guards speak.
         if wish != "pages" and not _settings.is_expandable(_settings.from_environment()):
             shim.vralloc_torch_serve_plain_memory()
-            sys.stderr.write(f"vralloc: new tensors get plain memory, not movable pages, so that {library} can open them\n")
+            sys.stderr.write(
+                f"vralloc: new tensors get plain memory, not movable pages, so that {library} can open them\n"
+            )
 
     _ImportWatcher(_TRANSFER_LIBRARIES, serve_plain_memory).start()
     _ImportWatcher([_UNSLOTH], lambda _: shim.vralloc_torch_pass_for_native()).start()
