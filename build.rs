@@ -10,7 +10,7 @@ fn main() {
     // `dlclose` must not unload the bookkeeping of live blocks.
     println!("cargo:rustc-cdylib-link-arg=-Wl,-z,nodelete");
     // One exported function that calls another must reach this copy of the library, not an earlier one.
-    println!("cargo:rustc-cdylib-link-arg=-Wl,-Bsymbolic-functions");
+    println!("cargo:rustc-cdylib-link-arg=-Wl,-Bsymbolic");
     let out_dir = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
     if let Some(profile_dir) = out_dir.ancestors().nth(3) {
         for dir in [profile_dir, &profile_dir.join("deps")] {

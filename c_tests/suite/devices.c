@@ -196,7 +196,7 @@ TEST(a_block_used_by_another_gpu_waits_for_it, CACHING | ON_STAND_IN) {
   verify(block, 2, NULL);
 }
 
-TEST(the_default_streams_are_other_streams_on_each_gpu, CACHING | ON_STAND_IN) {
+TEST(the_default_streams_are_other_streams_on_each_gpu, CACHING | ON_STAND_IN | UNMAPS_UNDER_WORK) {
   void *other = stream_create();
   for (int i = 0; i < 2; i++) {
     void *stream = i ? PER_THREAD_STREAM : LEGACY_STREAM;

@@ -126,7 +126,7 @@ TEST(a_free_on_another_stream_waits_for_that_stream, CACHING | ON_GPU) {
   race_for(LARGE, own, gate);
 }
 
-TEST(a_block_used_on_a_second_stream_waits_for_it, CACHING | ON_GPU) {
+TEST(a_block_used_on_a_second_stream_waits_for_it, CACHING | ON_GPU | UNMAPS_UNDER_WORK) {
   void *own = stream_create_attached(0), *held = stream_create();
   for (size_t bytes = 4 * KIB; bytes <= LARGE; bytes *= 128) {
     vralloc_block block = allocate(bytes, own);

@@ -42,7 +42,7 @@ fn one_heap(parts: &Parts, turn: &Turn<'_>, index: usize, poll: Poll) -> Vec<Ret
     let (pool, order) = (heap.pool(), heap.order());
     let has_lost_stream = match order {
         Order::Graph if !heap.captures().is_empty() || heap.has_visitors() => false,
-        Order::Graph => pool.is_released() || !pool.is_for_graphs(),
+        Order::Graph => !heap.is_pinned_by_its_pool(),
         Order::Orphan | Order::Vacant => false,
         Order::Attached { .. } | Order::Plain | Order::Completed => pool.is_released(),
     };

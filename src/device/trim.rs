@@ -10,7 +10,7 @@ use super::parts::Parts;
 use super::returning::{limit_to, passed_leftovers, returned, take_for_driver};
 use super::{backlog, bare, cache_cap, tidy};
 use crate::error::Result;
-use crate::heap::{Idle, Looker, Order};
+use crate::heap::{Idle, Looker};
 use crate::memory::{Budget, IdleHostPages};
 use crate::order::Hold;
 use crate::policy::Readiness;
@@ -183,9 +183,7 @@ fn worth_a_look(parts: &Parts, mut heaps: Vec<usize>) -> (Vec<usize>, bool) {
     heaps.retain(|&index| {
         let mut heap = parts.pools.heaps().lock(index);
         heap.drop_ended_captures();
-        let is_pinned = heap.order() == Order::Graph
-            && heap.pool().is_for_graphs()
-            && !heap.pool().is_released();
+        let is_pinned = heap.is_pinned_by_its_pool();
         let own = heap.captures().iter().map(|capture| capture.id);
         if is_pinned {
             pinning.extend(own)

@@ -9,7 +9,7 @@ use super::tuning::{
 use crate::options::Options;
 use crate::units::{GRANULE, MAX_REQUEST, MIN_ALIGNMENT, SizeClass};
 
-/// The most by which whole pages can exceed what was missing: no page is this large.
+/// The most by which whole pages can exceed what was missing: no page is larger.
 pub const LARGEST_OVERSHOOT: u64 = 2 * LARGEST_PAGE;
 
 /// New pages that a pool needs for one block.
@@ -48,7 +48,9 @@ impl PageRequest {
             (self.block_len * BLOCKS_IN_A_REFILLED_PAGE).min(self.room / REFILLS_IN_THE_ROOM);
         let page = match SizeClass::of(self.block_len) {
             SizeClass::Small => GRANULE,
-            SizeClass::Large => self.page_size().max(large / GRANULE * GRANULE),
+            SizeClass::Large => {
+                self.page_size().max(large.min(LARGEST_OVERSHOOT) / GRANULE * GRANULE)
+            }
         };
         let len = missing.next_multiple_of(page).min(bare);
         equal_pages(len, len.div_ceil(page))

@@ -119,11 +119,17 @@ impl Slot {
         self.is_reachable
     }
 
+    /// Whether its pages stay even if its graphs are gone.
+    #[inline(always)]
+    pub fn is_pinned_by_its_pool(&self) -> bool {
+        self.order() == Order::Graph && self.pool.is_for_graphs() && !self.pool.is_released()
+    }
+
     /// Outside captures, a heap that graphs share takes frees as its attached stream's own would.
     #[inline(always)]
     pub fn order_of_frees(&self) -> Order {
         match self.order() {
-            Order::Graph if self.is_reachable && self.pool.is_for_graphs() => {
+            Order::Graph if self.is_reachable && self.is_pinned_by_its_pool() => {
                 let attached = |announces_captures| Order::Attached { announces_captures };
                 self.stream().announces_captures().map_or(Order::Graph, attached)
             }
@@ -251,8 +257,7 @@ impl Slot {
     fn is_untidy(&self) -> bool {
         let is_leftover =
             self.pool.is_released() && self.is_listed_as_donor && self.strategy().has_pages();
-        let awaits_graphs =
-            self.order() == Order::Graph && (!self.pool.is_for_graphs() || self.pool.is_released());
+        let awaits_graphs = self.order() == Order::Graph && !self.is_pinned_by_its_pool();
         !self.pending().is_empty()
             || !self.leftovers().is_empty()
             || is_leftover

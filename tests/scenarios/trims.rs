@@ -100,3 +100,66 @@ fn a_spike_that_does_not_return_is_forgotten() {
     };
     assert!(held_by_a_small_job(spike_and_calm) <= held_by_a_small_job(|_, _| ()) + 16 * MIB);
 }
+
+/// On a roomy card, where the pages that refill holes are the largest.
+#[test]
+fn trims_among_blocks_of_any_size_on_two_streams_keep_the_books_right() {
+    for seed in 0..8 {
+        let (rig, mut random) = (Rig::roomy(""), fastrand::Rng::with_seed(seed));
+        let streams = [rig.attached_stream(), rig.sim.create_stream(0)];
+        let mut live = Vec::new();
+        for step in 0..600 {
+            if random.u8(..25) == 0 {
+                trim(&rig);
+            } else if live.len() > random.usize(..24) {
+                rig.free(live.swap_remove(random.usize(..live.len())));
+            } else {
+                let most = random.choice([MIB, 40 * MIB, 400 * MIB, GIB]).unwrap();
+                let stream = streams[random.usize(..8) / 7];
+                live.push(rig.allocate(random.u64(1..most), stream));
+                rig.sim.launch(stream, step, live[live.len() - 1]);
+            }
+            rig.assert_sound();
+        }
+    }
+}
+
+#[test]
+fn the_last_free_in_a_released_pool_for_graphs_gives_its_memory_back() {
+    let rig = Rig::roomy("");
+    let (stream, pool) = (rig.attached_stream(), rig.gpu().create_pool("", true).unwrap());
+    let graph = rig.sim.begin_capture(stream);
+    let output = rig.allocate_in(pool, GIB, stream);
+    rig.sim.end_capture(stream);
+    rig.gpu().release_pool(pool).unwrap();
+    rig.sim.destroy_graph(graph);
+    rig.free(output);
+    assert_eq!(rig.sim.held_bytes(0), 0);
+}
+
+#[test]
+fn a_trim_does_not_pause_for_graphs_whose_pool_is_in_use() {
+    let rig = Rig::roomy("");
+    let (stream, pool) = (rig.attached_stream(), rig.gpu().create_pool("", true).unwrap());
+    let input = rig.allocate(MIB, stream);
+    rig.sim.begin_capture(stream);
+    rig.allocate_in(pool, MIB, stream);
+    rig.free(input);
+    rig.sim.end_capture(stream);
+    trim(&rig);
+    assert_eq!(rig.calls("pause"), 0);
+}
+
+#[test]
+fn the_large_pages_of_a_refill_can_be_moved() {
+    let rig = Rig::roomy("");
+    let stream = rig.attached_stream();
+    let [_, first, _, second, _] =
+        [1024, 256, 256, 256, 256].map(|mib| rig.allocate(mib * MIB, stream));
+    [first, second].into_iter().for_each(|block| rig.free(block));
+    trim(&rig);
+    [0, 1].map(|_| rig.allocate(256 * MIB, stream)).into_iter().for_each(|block| rig.free(block));
+    rig.allocate(320 * MIB, stream);
+    assert_eq!(rig.sim.held_bytes(0), 2 * GIB);
+    rig.assert_sound();
+}
