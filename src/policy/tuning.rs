@@ -82,6 +82,16 @@ pub const MOST_PERCENT_FOR_MOVES: u64 = 30;
 /// Or by this, if that is more: a small pool with many threads has a few pages idle in each.
 pub const FULL_GRANT_OF_A_SMALL_POOL: u64 = 256 * MIB;
 
+// Guests.
+
+/// A heap that holds less than its pool over this may place blocks in the holes of others.
+pub const POOL_PER_GUEST: u64 = 8;
+/// It looks at this many heaps, and at this many of the shortest fitting holes in each.
+pub const HOSTS_ASKED: usize = 32;
+pub const HOLES_PER_HOST: usize = 8;
+/// A guest's calls are never cached, so one miss in this many gets the heap memory of its own.
+pub const MISSES_PER_OWN_PAGE: u32 = 16;
+
 // Waiting.
 
 /// Where the options ask for waits, a pool still grows this far past its allowance first.

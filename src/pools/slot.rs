@@ -8,6 +8,7 @@ use super::pool::Pool;
 use crate::heap::{Heap, Idle, Order};
 use crate::order::ThreadId;
 use crate::policy::Readiness;
+use crate::policy::tuning::MISSES_PER_OWN_PAGE;
 use crate::stats::{Account, HasMembers, Member};
 use crate::units::{Span, StreamHandle};
 
@@ -44,6 +45,7 @@ pub struct Slot {
     reported: Figures,
     /// Its count of allocations when another heap last took from it.
     allocations_at_loss: Option<u64>,
+    misses: u32,
 }
 
 impl Deref for Slot {
@@ -83,6 +85,7 @@ impl Slot {
             key,
             reported: Figures::default(),
             allocations_at_loss: None,
+            misses: 0,
         }
     }
 
@@ -191,6 +194,12 @@ impl Slot {
     pub fn note_loss(&mut self) -> Option<bool> {
         let allocations = self.counts().allocations();
         self.allocations_at_loss.replace(allocations).map(|before| before != allocations)
+    }
+
+    /// Counts a miss. False if it is the heap's turn to get memory of its own.
+    pub fn may_be_a_guest(&mut self) -> bool {
+        self.misses = (self.misses + 1) % MISSES_PER_OWN_PAGE;
+        self.misses != 0
     }
 
     /// It has been found to have no idle extent. Its next change lists it again.

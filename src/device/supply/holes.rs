@@ -6,11 +6,12 @@ use crate::device::parts::Block;
 use crate::driver::Place;
 use crate::error::Result;
 use crate::heap::Order;
-use crate::policy::tuning::GROWTH_BEFORE_WAITS;
+use crate::policy::tuning::{GROWTH_BEFORE_WAITS, HOLES_PER_HOST, HOSTS_ASKED, POOL_PER_GUEST};
 use crate::policy::{Effort, Readiness, Reuse, shared_pinned_size};
 use crate::pools::Slot;
+use crate::range::NodeId;
 use crate::stats::Counter;
-use crate::units::SizeClass;
+use crate::units::{MIN_ALIGNMENT, SizeClass};
 
 /// A hole that the quick search missed, or a pending range behind a device-side wait.
 pub fn in_own_heap(attempt: &mut Attempt<'_>) -> Result<Option<Block>> {
@@ -93,6 +94,41 @@ pub fn in_any_heap(attempt: &Attempt<'_>) -> Option<Block> {
         let search = |class| heap.search(class, attempt.need(), is_usable);
         let hole = SizeClass::BOTH.into_iter().find_map(search)?;
         Some(attempt.place(heap, hole))
+    })
+}
+
+/// A finished hole in a partly used page of a sibling, for a heap that is a small part of its pool.
+/// Such holes cannot move, and with many streams they are most of what is idle.
+pub fn as_guest(attempt: &Attempt<'_>) -> Option<Block> {
+    let (heaps, need, mut own) = (attempt.parts().pools.heaps(), attempt.need(), attempt.heap());
+    let is_minor = own.extents().bytes() < attempt.family().held / POOL_PER_GUEST;
+    let may_visit = is_minor
+        && own.strategy().has_pages()
+        && own.order() != Order::Graph
+        && own.may_be_a_guest();
+    drop(own);
+    if !may_visit || attempt.may_grow_by(need.hole_len) {
+        return None;
+    }
+    let (count, first) =
+        (heaps.count(), (attempt.family().ever_allocated / MIN_ALIGNMENT) as usize % heaps.count());
+    (first..first + count.min(HOSTS_ASKED)).map(|index| index % count).find_map(|index| {
+        let find = |must_be_finished: bool| {
+            let host = heaps.open(index);
+            let is_suitable = |&hole: &NodeId| {
+                let node = &host.ranges()[hole];
+                (!must_be_finished || host.timeline().has_passed(node.stamp))
+                    && host.extents().whole_part(node.span()).is_none()
+            };
+            let holes = host.ranges().holes(need.class, need.hole_len);
+            let hole =
+                holes.take(HOLES_PER_HOST).find(is_suitable).filter(|_| may_host(attempt, &host));
+            hole.map(|hole| (host, hole))
+        };
+        let host = find(false)?.0.id();
+        heaps.reopen(host)?.ask_for_fence();
+        fencing::poll_timeline(attempt.parts(), index);
+        find(true).map(|(host, hole)| attempt.place(host, hole))
     })
 }
 

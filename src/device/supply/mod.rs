@@ -87,6 +87,9 @@ fn in_order_of_cost(attempt: &mut Attempt<'_>) -> Result<Block> {
     if let Some(block) = holes::in_own_heap(attempt)? {
         return Ok(block);
     }
+    if let Some(block) = holes::as_guest(attempt) {
+        return Ok(block);
+    }
     if let Some(block) = takeover::idle_extents(attempt)? {
         return Ok(block);
     }
