@@ -234,8 +234,7 @@ class OnTheStandInDriver(unittest.TestCase):
 
     def measure(self, *flags: str) -> Results:
         stand_in, path = os.environ["BENCH_STAND_IN"], self.scratch / "results.json"
-        driver = {"LD_LIBRARY_PATH": stand_in, "LD_PRELOAD": f"{stand_in}/runtime.so", "STAND_IN_MEMORY_MIB": "81000"}
-        driver["STAND_IN_LAG"] = "0"  # as on a GPU that runs no kernels
+        driver = {"LD_LIBRARY_PATH": stand_in, "LD_PRELOAD": f"{stand_in}/runtime.so", "STAND_IN_MEMORY_MIB": "143000"}
         command = [sys.executable, str(self.folder / "run.py"), "measure", "--allocators=vralloc", f"--results={path}"]
         subprocess.run([*command, *flags], env=os.environ | driver, stdout=subprocess.DEVNULL, check=True)
         return Results.load(path)
