@@ -33,7 +33,7 @@ static void pass(void) {
 __attribute__((noinline)) void counted_pass(void) { pass(); }
 
 int main(int argument_count, char **arguments) {
-  const char *kind = argument_count > 1 ? arguments[1] : "attached";
+  const char *kind = argument_count > 1 ? arguments[1] : "announcing";
   size_t pairs = 0;
   for (char line[256]; count < MOST_CALLS && fgets(line, sizeof line, stdin);) {
     if (sscanf(line, "alloc,%zu,%zu", &calls[count].id, &calls[count].bytes) == 2) count++, pairs++;

@@ -14,17 +14,17 @@ c_tests/stand_ins/build.sh "$work" >/dev/null
 cc -O2 -Iinclude bench/instructions.c -o "$work/replay" -L"$library" -lvralloc -L"$work/cuda" -lcuda
 # Valgrind has too few addresses for a larger card.
 export LD_LIBRARY_PATH=$library:$work/cuda STAND_IN_MEMORY_MIB=32000 STAND_IN_LAG=0 VRALLOC_CONF=strategy:pages
-printf '%-20s %9s %9s %9s\n' trace attached ordinary pool
+printf '%-20s %10s %10s %10s\n' trace announcing ordinary pool
 for trace; do
     printf '%-20s' "$(basename "$trace" .csv.xz)"
-    for kind in attached ordinary pool; do
+    for kind in announcing ordinary pool; do
         profile=${PROFILES:-$work}/$kind.profile
         pairs=$(xz -dc "$trace" | valgrind --quiet --tool=callgrind --toggle-collect='counted_pass*' \
             --callgrind-out-file="$profile" "$work/replay" "$kind")
         # Self costs are the lines of figures that follow no call.
         awk -v pairs="$pairs" '/^c?ob=/ { id = $1; sub(/.*=/, "", id); if (/libvralloc|ld-linux/) ours[id] = 1 }
             /^ob=/ { counts = id in ours } /^calls=/ { getline; next } counts && /^[0-9+*-]/ { sum += $2 }
-            END { printf " %9.0f", sum / pairs }' "$profile"
+            END { printf " %10.0f", sum / pairs }' "$profile"
     done
     echo
 done
