@@ -1,4 +1,5 @@
-//! An allocation that the [cached path](super::cached) could not serve, from the cheapest step to the last resort.
+//! An allocation that the [cached path](super::cached) could not serve, from the cheapest step to
+//! the last resort.
 
 use super::parts::{Block, Parts, Request};
 use super::route::{Route, route};

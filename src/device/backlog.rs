@@ -34,6 +34,7 @@ pub fn free_outgrown_allocations(parts: &Parts, pool: &Pool) {
     }
     let excess = pool.budget().reserved().saturating_sub(cache_bound(pool.growth().peak_live()));
     if excess > 0 {
+        // That brings the list of donors up to date.
         parts.pools.heaps().figures_of(pool);
         give_back_finished(parts, &heaps_in(parts, pool, pool.family().donors()), excess);
     }

@@ -1,4 +1,5 @@
-//! Freeing a block that the [cached path](cached) could not: deciding what must finish before its range is used again.
+//! Freeing a block that the [cached path](cached) could not: deciding what must finish before its
+//! range is used again.
 //!
 //! A free fails, leaving its block live, only if the driver cannot say whether a graph is being
 //! captured. Work that cannot be fenced now is left to a later fence or drain.

@@ -138,12 +138,10 @@ fn add_splits(heap: &Heap, splits: &mut Splits) {
         *bytes += extents.bytes_of(class) - active;
         // No extent is this short.
         for hole in ranges.holes(class, GRANULE / 2).map(|hole| ranges[hole].span()) {
-            let bare: u64 = extents.bare().starting_in(hole).map(|bare| bare.span.len).sum();
-            let whole = match bare {
-                0 => extents.whole_part(hole).map_or(0, |span| span.len),
-                _ => extents.within(hole).map(|extent| extent.span.len).sum(),
-            };
-            *count -= u64::from(whole + bare == hole.len);
+            let mapped = || extents.bare().split(hole);
+            let whole: u64 =
+                mapped().filter_map(|part| extents.whole_part(part)).map(|span| span.len).sum();
+            *count -= u64::from(whole == mapped().map(|part| part.len).sum::<u64>());
             *bytes -= whole;
         }
     }

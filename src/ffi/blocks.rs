@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 
 use super::arguments::{Output, address, check_flags, handle, pointer, read_sized};
-use super::pools::pool_id;
+use super::pools::{pool_id, trim_pool};
 use super::status::{call, let_go, try_cached};
 use super::types::{
     VRALLOC_OK, VRALLOC_REQUEST_NO_OVERFLOW, VRALLOC_REQUEST_UNROUTED, VRALLOC_TRIM_AT_LEAST,
@@ -156,10 +156,11 @@ pub extern "C" fn vralloc_trim_with(
 ) -> vralloc_status {
     let_go(|allocator| {
         let trim = read_trim(keep_bytes as u64, flags)?;
-        let trimmed = match pool_id(pool) {
-            Some(pool) => allocator.device_of_pool(pool)?.trim(Some(pool), trim),
-            None => device.known(allocator)?.map_or(Ok(()), |device| allocator.trim(device, trim)),
-        };
+        if pool_id(pool).is_some() {
+            return trim_pool(allocator, pool, trim);
+        }
+        let trimmed =
+            device.known(allocator)?.map_or(Ok(()), |device| allocator.trim(device, trim));
         unless_exiting(trimmed).map(drop)
     })
 }

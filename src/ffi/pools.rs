@@ -92,7 +92,7 @@ pub extern "C" fn vralloc_pool_release(pool: vralloc_pool) -> vralloc_status {
 /// Like vralloc_trim, for one pool.
 #[unsafe(no_mangle)]
 pub extern "C" fn vralloc_pool_trim(pool: vralloc_pool, keep_bytes: usize) -> vralloc_status {
-    trim_pool(pool, Trim::to(keep_bytes as u64))
+    let_go(|allocator| trim_pool(allocator, pool, Trim::to(keep_bytes as u64)))
 }
 
 /// Like vralloc_pool_trim, but it does not wait for queued work, and keeps idle host pages.
@@ -102,13 +102,11 @@ pub extern "C" fn vralloc_pool_trim_finished(
     keep_bytes: usize,
 ) -> vralloc_status {
     let (keep, patience) = (Keep::AtMost(keep_bytes as u64), Patience::FOR_FINISHED_WORK);
-    trim_pool(pool, Trim { keep, patience, keeps_host_pages: true })
+    let_go(|allocator| trim_pool(allocator, pool, Trim { keep, patience, keeps_host_pages: true }))
 }
 
-fn trim_pool(pool: vralloc_pool, trim: Trim) -> vralloc_status {
-    let_go(|allocator| {
-        on_pool(allocator, pool, |device, id| unless_exiting(device.trim(Some(id), trim)).map(drop))
-    })
+pub(super) fn trim_pool(allocator: &Allocator, pool: vralloc_pool, trim: Trim) -> Result<()> {
+    on_pool(allocator, pool, |device, id| unless_exiting(device.trim(Some(id), trim)).map(drop))
 }
 
 /// About how much the driver's free memory would rise if the pool were trimmed to zero.

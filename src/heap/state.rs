@@ -388,9 +388,7 @@ impl Heap {
         let pages = self.extents.under(span).filter(|extent| extent.is_overflow());
         let pages = pages.filter(|extent| !self.extents.is_anchored(extent.span));
         for (page, class) in pages.map(|page| (page.span, page.class)).collect::<Vec<_>>() {
-            let covers = |&hole: &NodeId| self.ranges[hole].span().covers(page);
-            let hole = self.ranges.holes(class, page.len).find(covers);
-            if let Some(hole) = hole {
+            if let Some(hole) = self.ranges.hole_covering(class, page) {
                 let stamp = self.ranges[hole].stamp;
                 let extents = self.cut_out(hole, None, page);
                 self.leftovers.add_host_pages(extents, stamp);
@@ -486,9 +484,7 @@ impl Heap {
     pub fn take_bare_if(&mut self, is_due: impl Fn(&BareSpan) -> bool) -> Vec<Span> {
         let removed = self.extents.bare_mut().remove_if(is_due);
         for &BareSpan { span, class, .. } in &removed {
-            let covers = |&hole: &NodeId| self.ranges[hole].span().covers(span);
-            let hole =
-                self.ranges.holes(class, span.len).find(covers).expect("only holes are bare");
+            let hole = self.ranges.hole_covering(class, span).expect("only holes are bare");
             self.cut_out(hole, None, span);
         }
         removed.iter().map(|bare| bare.span).collect()

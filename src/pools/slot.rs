@@ -133,8 +133,9 @@ impl Slot {
     pub fn order_of_frees(&self) -> Order {
         match self.order() {
             Order::Graph if self.is_reachable && self.is_pinned_by_its_pool() => {
-                let attached = |announces_captures| Order::Attached { announces_captures };
-                self.stream().announces_captures().map_or(Order::Graph, attached)
+                Some(Order::of(self.stream()))
+                    .filter(|&order| order != Order::Plain)
+                    .unwrap_or(Order::Graph)
             }
             order => order,
         }

@@ -64,6 +64,10 @@ impl Ranges {
         self.bins.at_least(&self.nodes, class, len)
     }
 
+    pub fn hole_covering(&self, class: SizeClass, span: Span) -> Option<NodeId> {
+        self.holes(class, span.len).find(|&hole| self[hole].span().covers(span))
+    }
+
     /// Every hole, in roughly falling size.
     pub fn longest_holes(&self, class: SizeClass) -> impl Iterator<Item = NodeId> {
         self.bins.longest_first(&self.nodes, class)

@@ -126,14 +126,18 @@ impl<'a> Attempt<'a> {
         self.family.held + bytes <= self.allowance && bytes <= self.room_under_limits()
     }
 
+    /// Whether memory may be spent to save time.
+    fn may_spend(&self) -> bool {
+        !self.is_tight() && !is_frugal(self.pool().options())
+    }
+
     /// Whether the pool may grow by `bytes` after all, since reuse is costing it too much.
     pub fn try_raise(&mut self, bytes: u64) -> bool {
         let (Figures { held, live, .. }, options) = (self.family, self.pool().options());
         let room = || self.room_under_limits().min(self.free_bytes());
         // What it holds too much already could not be helped, and is not charged.
         let excess = (held + bytes).saturating_sub(self.allowance).min(bytes);
-        let is_granted = !self.is_tight()
-            && !is_frugal(options)
+        let is_granted = self.may_spend()
             && is_roomy(bytes, held, room())
             && self.pool().growth().try_raise(excess, live, options);
         if is_granted {
@@ -166,7 +170,7 @@ impl<'a> Attempt<'a> {
 
     pub fn page_request(&self, missing: u64, room: u64) -> PageRequest {
         let (Figures { held, live, heaps, .. }, growth) = (self.family, self.pool().growth());
-        let may_spend = !self.is_tight() && !is_frugal(self.pool().options());
+        let may_spend = self.may_spend();
         PageRequest {
             missing,
             block_len: self.need.hole_len,

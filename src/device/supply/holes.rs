@@ -111,7 +111,7 @@ pub fn as_guest(attempt: &Attempt<'_>) -> Option<Block> {
         return None;
     }
     let (count, first) =
-        (heaps.count(), (attempt.family().ever_allocated / MIN_ALIGNMENT) as usize % heaps.count());
+        (heaps.count(), (attempt.family().ever_allocated / MIN_ALIGNMENT) as usize);
     (first..first + count.min(HOSTS_ASKED)).map(|index| index % count).find_map(|index| {
         let find = |must_be_finished: bool| {
             let host = heaps.open(index);
