@@ -16,7 +16,7 @@ $(OUT)/bin/%: %.o $(COMMON)
 	$(CXX) -s -pthread $^ -o $@ -L$(OUT)/lib $(LIBS) -l:libcudart.so.13 -Wl,-rpath,'$$ORIGIN/../lib'
 
 PACKAGE = $(SOURCE)/../../python
-libvralloc_torch-%.so: $(wildcard $(PACKAGE)/src/vralloc/torch/shim/*) $(SOURCE)/../../include/vralloc.h
+libvralloc_torch-%.so: $(wildcard $(SOURCE)/../../torch_shim/*) $(SOURCE)/../../include/vralloc.h
 	$(PYTHON) $(PACKAGE)/tools/prebuild_shim.py $* $(TORCH) $(CUDA)/include .
 
 .SECONDARY:

@@ -55,6 +55,7 @@ class NativeFiles(BuildHookInterface):
         glue = build_cupy_glue(Path(self.scratch.name))
         files[str(glue)] = f"vralloc/_native/lib/{glue.name}"
         files[str(WORKSPACE / "include")] = "vralloc/_native/include"
+        files[str(WORKSPACE / "torch_shim")] = "vralloc/_native/torch_shim"
         for licence in [*WORKSPACE.glob("LICENSE-*"), *binaries.glob("LICENSE-*")]:
             build_data["extra_metadata"][str(licence)] = licence.name
         # The package uses ctypes, so one wheel serves every version of Python.

@@ -9,8 +9,10 @@ from pathlib import Path
 TOOLS = Path(__file__).resolve().parent
 sys.path.insert(0, str(TOOLS.parent / "src"))
 
+from vralloc.torch import _shim
 from vralloc.torch._shim import Build, compile_shim, prebuilt_name
 
+_shim.SOURCES = TOOLS.parents[1] / "torch_shim"
 version, torch, cuda, binaries = sys.argv[1:]
 compile_shim(
     Build(Path(torch), version, commit="", cxx11_abi=True),

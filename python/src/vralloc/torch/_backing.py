@@ -13,7 +13,7 @@ _RANK_COUNTS = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_NTASKS"
 
 
 class Backing(enum.IntEnum):
-    """As in shim/backing.hpp."""
+    """As in torch_shim/backing.hpp."""
 
     LIKE_DEFAULT_POOL = 0
     PLAIN = 1

@@ -16,7 +16,7 @@ from vralloc._errors import Error
 from vralloc._library import NATIVE_FOLDER, SONAME
 
 OLDEST = (2, 8)
-SOURCES = Path(__file__).parent / "shim"
+SOURCES = NATIVE_FOLDER / "torch_shim"
 _ALLOCATOR_HEADERS = ("c10/c*/*Allocator*.h", "ATen/core/CachingHostAllocator.h")
 
 
