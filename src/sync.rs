@@ -10,7 +10,7 @@ pub use checked::*;
 pub use real::*;
 
 /// For locks that are held for nanoseconds: it needs one atomic operation where a mutex needs two.
-/// No driver call may be made under one, which the simulator checks.
+/// The only driver calls made under one ask what a handle names, which the simulator checks.
 #[derive(Default)]
 pub struct SpinLock<T>(RawSpinLock<T>);
 

@@ -3,8 +3,7 @@
 use super::thread::{self, THREAD};
 use super::{Allocator, pressure};
 use crate::device::{
-    Block, BlockSpec, Device, FreeOrder, Keep, PoolChoice, PoolId, RangeInfo, Request, SavedBlock,
-    Trim,
+    Block, BlockSpec, Device, FreeOrder, PoolChoice, PoolId, RangeInfo, Request, SavedBlock, Trim,
 };
 use crate::error::{Error, ErrorKind, Result};
 use crate::trace::Call;
@@ -106,7 +105,7 @@ impl Allocator {
         if bytes == 0 {
             return Ok(Span { start: Address(0), len: 0 });
         }
-        let (block, pool) = (BlockSpec::plain(bytes), PoolChoice::DEFAULT);
+        let (block, pool) = (BlockSpec::of(bytes), PoolChoice::DEFAULT);
         Err(self.refuse(device, &Request { block, stream, pool, may_overflow: false }, None))
     }
 
@@ -119,7 +118,7 @@ impl Allocator {
     #[inline(always)]
     pub(crate) fn free_cached(&self, address: Address, order: FreeOrder) -> Option<()> {
         let owner = self.directory.owner(address).filter(|_| !self.watchers.are_listening())?;
-        self.in_slot(owner.device_slot())?.free_cached(owner.heap(), address, order)
+        self.numbered(owner.device_number())?.free_cached(owner.heap(), address, order)
     }
 
     #[inline(never)]
@@ -147,9 +146,8 @@ impl Allocator {
 
     /// Gives back idle memory of all the device's pools.
     pub fn trim(&self, device: &Device, trim: Trim) -> Result<()> {
-        let (Keep::AtMost(keep_bytes) | Keep::AtLeast(keep_bytes)) = trim.keep;
         if device.is_initialized() {
-            self.record(Call::Trim { device: device.id, keep_bytes }, 0);
+            self.record(Call::Trim { device: device.id, keep_bytes: trim.keep.bytes() }, 0);
         }
         device.trim(None, trim)
     }
@@ -163,7 +161,7 @@ impl Allocator {
     pub fn owner(&self, address: Address) -> Result<(&Device, usize)> {
         let owner = self.directory.owner(address);
         let found =
-            owner.and_then(|owner| Some((self.in_slot(owner.device_slot())?, owner.heap())));
+            owner.and_then(|owner| Some((self.numbered(owner.device_number())?, owner.heap())));
         found.ok_or_else(|| foreign(address))
     }
 

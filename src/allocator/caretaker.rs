@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::settings::Settings;
-use crate::device::{Device, Keep, Patience, Trim};
+use crate::device::{Device, Keep, Occasion, Trim};
 use crate::driver::system::{BackgroundWork, warn};
 use crate::neighbours::{Asker, Seat, Visitor};
 use crate::policy::tuning::{
@@ -139,10 +139,10 @@ impl Activity {
 
 /// Gives back all idle device memory, a part at a time, so that `visitors` hear of the progress.
 fn serve(device: &Device, visitors: &[Visitor]) {
-    let give_back = |patience| {
+    let give_back = |occasion| {
         let keep = || device.reserved_bytes().saturating_sub(RELEASED_AT_A_TIME);
         let trim =
-            |goal| device.trim(None, Trim { keep: Keep::AtMost(goal), patience, ..Trim::FOR_ROOM });
+            |goal| device.trim(None, Trim { keep: Keep::AtMost(goal), occasion, ..Trim::FOR_ROOM });
         let mut goal = keep();
         while trim(goal).is_ok() && device.reserved_bytes() <= goal && goal > 0 {
             if visitors.iter().filter(|visitor| visitor.keep_waiting()).count() == 0 {
@@ -152,12 +152,12 @@ fn serve(device: &Device, visitors: &[Visitor]) {
         }
     };
     let calls = calls_so_far(device);
-    give_back(Patience::IN_BACKGROUND);
+    give_back(Occasion::Background);
     if device.has_idle_pages() {
         // The rest needs a wait for the whole device, which would hold up a program that is busy.
         std::thread::sleep(IDLE_FOR_A_DRAIN);
         if calls_so_far(device) == calls {
-            give_back(Patience::OF_A_SHORTAGE);
+            give_back(Trim::FOR_ROOM.occasion);
         }
     }
 }

@@ -4,24 +4,24 @@ use std::sync::{Arc, OnceLock};
 
 use super::caretaker::Caretaker;
 use super::{Allocator, Target};
-use crate::device::{Device, DeviceSpec, PoolId};
+use crate::device::{Device, PoolId};
 use crate::driver::host::{Host, physical_memory};
 use crate::driver::loader::load_gpu;
 use crate::driver::{Driver, Properties};
 use crate::error::{Error, ErrorKind, Result};
-use crate::order::Streams;
+use crate::order::{Registry, Streams};
 use crate::stats::Stats;
 use crate::units::{DeviceId, Kind};
 
-const HOST_SLOT: usize = 0;
-const PINNED_SLOT: usize = 1;
-const FIRST_GPU_SLOT: usize = 2;
+const HOST_NUMBER: usize = 0;
+const PINNED_NUMBER: usize = 1;
+const FIRST_GPU_NUMBER: usize = 2;
 pub(super) const MOST_GPUS: u32 = 128;
-pub(super) const DEVICE_SLOTS: usize = FIRST_GPU_SLOT + MOST_GPUS as usize;
+pub(super) const DEVICE_NUMBERS: usize = FIRST_GPU_NUMBER + MOST_GPUS as usize;
 
 pub(super) struct Gpus {
     driver: Arc<dyn Driver>,
-    streams: Arc<Streams>,
+    registries: Vec<Arc<Registry>>,
     count: u32,
 }
 
@@ -29,7 +29,7 @@ impl Gpus {
     pub fn new(driver: Arc<dyn Driver>) -> Gpus {
         Gpus {
             count: driver.device_count().min(MOST_GPUS),
-            streams: Arc::new(Streams::new(driver.clone())),
+            registries: (0..driver.device_count()).map(|_| Arc::default()).collect(),
             driver,
         }
     }
@@ -61,13 +61,13 @@ impl Allocator {
     #[inline(always)]
     pub(crate) fn known_gpu(&self, index: Option<u32>) -> Option<&Device> {
         let index = index.or_else(|| self.gpus.get()?.as_ref().ok()?.current().ok())?;
-        self.in_slot(FIRST_GPU_SLOT + index as usize)
+        self.numbered(FIRST_GPU_NUMBER + index as usize)
     }
 
     /// Loads the GPU driver if need be, but creates no context.
     pub fn device(&self, target: Target) -> Result<&Device> {
-        let slot = self.slot_of(target)?;
-        self.in_slot(slot).map_or_else(|| self.add_device(slot), Ok)
+        let number = self.number_of(target)?;
+        self.numbered(number).map_or_else(|| self.add_device(number), Ok)
     }
 
     /// The device if it has been asked for before. It loads no driver, so until one is loaded any
@@ -75,19 +75,19 @@ impl Allocator {
     pub fn known_device(&self, target: Target) -> Result<Option<&Device>> {
         match self.gpus.get() {
             None | Some(Err(_)) if target != Target::Host => Ok(None),
-            _ => match self.slot_of(target) {
+            _ => match self.number_of(target) {
                 Err(error) if error.kind() == ErrorKind::NoDevice => Ok(None),
-                slot => Ok(self.in_slot(slot?)),
+                number => Ok(self.numbered(number?)),
             },
         }
     }
 
     pub fn devices(&self) -> impl Iterator<Item = &Device> {
-        (0..DEVICE_SLOTS).filter_map(|slot| self.in_slot(slot))
+        (0..DEVICE_NUMBERS).filter_map(|number| self.numbered(number))
     }
 
     pub fn device_of_pool(&self, pool: PoolId) -> Result<&Device> {
-        let device = self.in_slot(pool.device_slot());
+        let device = self.numbered(pool.device_number());
         let device = device
             .ok_or_else(|| Error::invalid_argument(format!("there is no pool {}", pool.0)))?;
         device.check_pool(pool).map(|()| device)
@@ -110,8 +110,8 @@ impl Allocator {
     }
 
     #[inline(always)]
-    pub(super) fn in_slot(&self, slot: usize) -> Option<&Device> {
-        self.devices.get(slot).and_then(OnceLock::get).map(|(device, _)| &**device)
+    pub(super) fn numbered(&self, number: usize) -> Option<&Device> {
+        self.devices.get(number).and_then(OnceLock::get).map(|(device, _)| &**device)
     }
 
     pub(super) fn caretakers(&self) -> impl Iterator<Item = &(Arc<Device>, Arc<Caretaker>)> {
@@ -124,44 +124,38 @@ impl Allocator {
         gpus.as_ref().map_err(Error::clone)
     }
 
-    fn slot_of(&self, target: Target) -> Result<usize> {
+    fn number_of(&self, target: Target) -> Result<usize> {
         Ok(match target {
-            Target::Host => HOST_SLOT,
-            Target::Pinned => PINNED_SLOT,
+            Target::Host => HOST_NUMBER,
+            Target::Pinned => PINNED_NUMBER,
             Target::Gpu { vendor, index } => {
-                FIRST_GPU_SLOT + self.gpus()?.index(vendor, index)? as usize
+                FIRST_GPU_NUMBER + self.gpus()?.index(vendor, index)? as usize
             }
         })
     }
 
     #[cold]
-    fn add_device(&self, slot: usize) -> Result<&Device> {
+    fn add_device(&self, number: usize) -> Result<&Device> {
         let host;
-        let gpus = if slot == HOST_SLOT {
+        let gpus = if number == HOST_NUMBER {
             host = Gpus::new(Arc::new(Host::new()?));
             &host
         } else {
             self.gpus()?
         };
-        let index = slot.saturating_sub(FIRST_GPU_SLOT) as u32;
-        let (kind, properties) = if slot == PINNED_SLOT {
+        let index = number.saturating_sub(FIRST_GPU_NUMBER) as u32;
+        let (kind, properties) = if number == PINNED_NUMBER {
             let (name, total_bytes) = ("pinned".into(), physical_memory());
             (Kind::Pinned, Properties { name, total_bytes, ..Properties::default() })
         } else {
             (gpus.driver.kind(), gpus.driver.properties(index)?)
         };
         let settings = self.settings.clone();
-        let device = Device::new(DeviceSpec {
-            id: DeviceId { kind, index },
-            slot,
-            properties,
-            driver: gpus.driver.clone(),
-            streams: gpus.streams.clone(),
-            directory: self.directory.clone(),
-            options: Box::new(move || settings.options()),
-        });
+        let streams = Streams::new(DeviceId { kind, index }, gpus.driver.clone(), &gpus.registries);
+        let options = Box::new(move || settings.options());
+        let device = Device::new(number, properties, streams, self.directory.clone(), options);
         let (device, _) = self.settings.while_loading(|| {
-            self.devices[slot].get_or_init(|| {
+            self.devices[number].get_or_init(|| {
                 self.settings.apply_limit(&device);
                 self.settings.apply_overflow_cap(&device);
                 let (device, caretaker) = (Arc::new(device), Arc::<Caretaker>::default());

@@ -20,7 +20,7 @@ use std::sync::{Arc, OnceLock};
 pub use blocks::Placement;
 pub use callbacks::Token;
 use caretaker::Caretaker;
-use devices::{DEVICE_SLOTS, Gpus};
+use devices::{DEVICE_NUMBERS, Gpus};
 use settings::Settings;
 pub use target::Target;
 pub use watchers::Event;
@@ -35,7 +35,7 @@ use crate::options::Options;
 /// Making one calls no driver. Dropping it gives back all of its memory, live blocks included.
 pub struct Allocator {
     directory: Arc<Directory>,
-    devices: [OnceLock<(Arc<Device>, Arc<Caretaker>)>; DEVICE_SLOTS],
+    devices: [OnceLock<(Arc<Device>, Arc<Caretaker>)>; DEVICE_NUMBERS],
     gpus: OnceLock<Result<Gpus>>,
     gpus_in_use: peers::GpusInUse,
     watchers: Watchers,
@@ -70,7 +70,7 @@ impl Allocator {
         options.iter().for_each(|options| watchers.follow(options));
         Allocator {
             directory: Arc::default(),
-            devices: [const { OnceLock::new() }; DEVICE_SLOTS],
+            devices: [const { OnceLock::new() }; DEVICE_NUMBERS],
             gpus: OnceLock::new(),
             gpus_in_use: peers::GpusInUse::default(),
             watchers,

@@ -24,7 +24,7 @@ impl Allocator {
         // One device's work may write another's memory, or pinned memory.
         self.devices().try_for_each(Device::wait_for_work)?;
         for device in self.devices() {
-            device.check_guards()?.iter().for_each(|overrun| self.report_overrun(overrun));
+            device.checks().all_guards()?.iter().for_each(|overrun| self.report_overrun(overrun));
         }
         match self.overruns.0.lock().take() {
             None => Ok(()),

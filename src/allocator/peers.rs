@@ -75,7 +75,7 @@ impl Allocator {
             };
             for &gpu in lacking.iter().filter(|&&gpu| gpu != owner.id.index) {
                 // The program may never use one GPU's memory from the other, so it goes on.
-                if let Err(cause) = owner.open_pages_to(gpu) {
+                if let Err(cause) = owner.sharing().open_pages_to(gpu) {
                     warn(format!(
                         "gpu:{gpu} cannot use the pages of {}: {cause}; vralloc_peer_enable tries again",
                         owner.id

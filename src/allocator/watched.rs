@@ -36,7 +36,7 @@ impl Allocator {
         request.block.is_padded = self.options()?.pads_blocks();
         let block = self.obtain(device, &request)?;
         let (_, heap) = self.owner(block.start)?;
-        device.start_checks(heap, block).inspect_err(|_| {
+        device.checks().start(heap, block).inspect_err(|_| {
             // The first failure is the one to report.
             let _ = device.free(heap, block.start, FreeOrder::Allocating, None);
         })
@@ -57,7 +57,7 @@ impl Allocator {
         self.record(call, 0);
         // A check that the driver refuses, as at exit, must not keep the block from being freed.
         if self.watchers.are_checking()
-            && let Ok(Some(overrun)) = device.end_checks(heap, address, order)
+            && let Ok(Some(overrun)) = device.checks().end(heap, address, order)
         {
             self.report_overrun(&overrun);
         }

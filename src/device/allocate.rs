@@ -1,45 +1,55 @@
 //! An allocation that the [cached path](super::cached) could not serve, from the cheapest step to
 //! the last resort.
 
-use super::parts::{Block, Parts, Request};
+use super::request::{Block, Request};
 use super::route::{Route, route};
 use super::supply::{Reach, Supplied, supply};
 use super::{backlog, fencing, last_resort, tidy};
 use crate::error::Result;
+use crate::memory::Memory;
+use crate::order::Streams;
 use crate::policy::Effort;
-use crate::pools::Shortcuts;
+use crate::pools::{Pools, Shortcuts};
 
 /// Each step is tried only if those before it fail.
 #[cold]
 #[inline(never)]
-pub fn slowly(parts: &Parts, shortcuts: &Shortcuts, request: &Request) -> Result<Block> {
-    let route = route(parts, shortcuts, request)?;
-    if let Some(block) = from_own_heap(parts, &route, request) {
+pub fn slowly(
+    streams: &Streams,
+    pools: &Pools,
+    memory: &Memory,
+    shortcuts: &Shortcuts,
+    request: &Request,
+) -> Result<Block> {
+    let route = route(streams, pools, shortcuts, request)?;
+    if let Some(block) = from_own_heap(pools, &route, request) {
         return Ok(block);
     }
-    backlog::empty_released_pools(parts, &tidy::some_heaps(parts));
-    let reach = Reach::of(parts, route.pool(), request);
-    let supplied = supply(parts, &parts.turns.shared(), &route, request, Effort::Usual, reach)?;
+    backlog::empty_released_pools(pools, memory, &tidy::some_heaps(pools, memory));
+    let reach = Reach::of(memory, route.pool(), request);
+    let supplied = supply(pools, memory, &pools.turn(), &route, request, Effort::Usual, reach)?;
     let is_in_order = route.is_in_order();
     let pool = route.end();
     let block = match supplied {
         Supplied::Block(block) => block,
-        Supplied::Short { .. } => last_resort::allocate(parts, shortcuts, request, &pool)?,
+        Supplied::Short { .. } => {
+            last_resort::allocate(streams, pools, memory, shortcuts, request, &pool)?
+        }
     };
     // That waits for the device, so only a pool whose strategy the program has chosen does it here.
     if is_in_order && pool.options().strategy.is_some() {
-        backlog::free_outgrown_allocations(parts, &pool);
+        backlog::free_outgrown_allocations(pools, memory, &pool);
     }
     Ok(block)
 }
 
 /// A hole that the heap has, or that a pending free leaves once it is found to have finished.
-fn from_own_heap(parts: &Parts, route: &Route<'_>, request: &Request) -> Option<Block> {
+fn from_own_heap(pools: &Pools, route: &Route<'_>, request: &Request) -> Option<Block> {
     let place = || {
         let mut heap = route.heap();
-        heap.place(request.block).map(|placed| route.finish(parts, heap, placed))
+        heap.place(request.block).map(|placed| route.finish(pools, heap, placed))
     };
     place().or_else(|| {
-        fencing::poll_pending(parts, route.index(), fencing::Poll::Quick).then(place)?
+        fencing::poll_pending(pools, route.index(), fencing::Poll::Quick).then(place)?
     })
 }

@@ -2,19 +2,19 @@
 //! again when a block needs them. PyTorch trims before each capture, and compilers key their graphs on
 //! addresses.
 
-use super::parts::Parts;
 use crate::heap::BareSpan;
+use crate::memory::Memory;
 use crate::policy::tuning::BARE_FOR_ALLOCATIONS;
-use crate::pools::{HeapGuard, HeapId};
+use crate::pools::{HeapGuard, HeapId, Pools};
 use crate::units::{SizeClass, Span};
 
 /// Gives heaps back the addresses of the pages that they have just lost, if nobody has taken those.
-pub fn keep(parts: &Parts, lost: &[(HeapId, Span, SizeClass)]) {
+pub fn keep(pools: &Pools, memory: &Memory, lost: &[(HeapId, Span, SizeClass)]) {
     // An attempt in progress counts on finding no new bare spans.
-    let _turn = parts.turns.alone();
+    let _turn = pools.turn_alone();
     for &(id, span, class) in lost {
-        let Some(site) = parts.memory.claim_exactly(span) else { continue };
-        let heap = parts.pools.heaps().reopen(id).filter(|heap| may_keep(heap));
+        let Some(site) = memory.claim_exactly(span) else { continue };
+        let heap = pools.heaps().reopen(id).filter(|heap| may_keep(heap));
         if let Some(mut heap) = heap {
             let deadline = heap.counts().allocations() + BARE_FOR_ALLOCATIONS;
             heap.add_bare(BareSpan { span: site.into_span(), class, deadline });
@@ -30,8 +30,8 @@ pub fn may_keep(heap: &HeapGuard<'_>) -> bool {
 }
 
 /// It unlocks the heap.
-pub fn give_up(parts: &Parts, mut heap: HeapGuard<'_>, is_due: impl Fn(&BareSpan) -> bool) {
+pub fn give_up(memory: &Memory, mut heap: HeapGuard<'_>, is_due: impl Fn(&BareSpan) -> bool) {
     let spans = heap.take_bare_if(is_due);
     drop(heap);
-    spans.into_iter().for_each(|span| drop(parts.memory.site_at(span)));
+    spans.into_iter().for_each(|span| drop(memory.site_at(span)));
 }

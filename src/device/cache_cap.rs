@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::heap::{Idle, Order};
+use crate::heap::Idle;
 use crate::policy::Reuse;
 use crate::policy::tuning::{FEWEST_FREES_PER_AUDIT, MOST_BLOCKS_AUDITED};
 use crate::pools::Slot;
@@ -19,7 +19,7 @@ pub fn excess(heap: &Slot) -> u64 {
     let options = heap.pool().options();
     let above_cap = freed_bytes(heap).saturating_sub(options.cache);
     match heap.strategy().reuse() {
-        _ if heap.order() == Order::Graph => 0,
+        _ if heap.is_for_graphs() => 0,
         Reuse::Split if above_cap == 0 => 0,
         Reuse::Split => reclaimable(heap).saturating_sub(options.cache),
         Reuse::Never => freed_bytes(heap),
@@ -48,7 +48,7 @@ pub fn pins_too_much(heap: &Slot) -> bool {
 /// About what the driver would get back from a trim of the heap.
 pub fn reclaimable(heap: &Slot) -> u64 {
     match heap.strategy().reuse() {
-        _ if freed_bytes(heap) == 0 || heap.order() == Order::Graph => 0,
+        _ if freed_bytes(heap) == 0 || heap.is_for_graphs() => 0,
         Reuse::Split => in_whole_extents(heap),
         _ if heap.extents().count() > MOST_BLOCKS_AUDITED => freed_bytes(heap),
         _ => in_granules(heap),

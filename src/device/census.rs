@@ -1,11 +1,13 @@
 //! Where a device's memory is: by use, by tag, and heap by heap. It calls no driver.
 
 use super::describe::{RangeInfo, RangeState, ranges_of};
-use super::parts::{Parts, Request};
+use super::overflow;
+use super::request::Request;
 use crate::heap::{Heap, Order};
+use crate::memory::Memory;
 use crate::options::Strategy;
 use crate::policy::Readiness;
-use crate::pools::{HeapGuard, PoolId};
+use crate::pools::{HeapGuard, PoolId, Pools};
 use crate::stats::Gauge;
 use crate::units::{GRANULE, SizeClass, Span, StreamHandle};
 
@@ -87,19 +89,19 @@ impl Tally {
 }
 
 /// Largest first. Linear in the number of blocks.
-pub fn holders(parts: &Parts) -> Vec<Holder> {
+pub fn holders(pools: &Pools) -> Vec<Holder> {
     let mut tally = Tally::default();
-    parts.pools.heaps().each().for_each(|heap| tally.add_heap(&heap));
+    pools.heaps().each().for_each(|heap| tally.add_heap(&heap));
     tally.largest_first()
 }
 
 /// What stands in the way of `request`, as of the last poll. Sleeping pools hold nothing.
-pub fn census(parts: &Parts, request: &Request) -> (Census, Vec<Holder>) {
-    let _turn = parts.turns.alone();
-    let device = parts.memory.budget();
+pub fn census(pools: &Pools, memory: &Memory, request: &Request) -> (Census, Vec<Holder>) {
+    let _turn = pools.turn_alone();
+    let device = memory.budget();
     let mut census =
         Census { limit: device.limit(), reserved: device.reserved(), ..Census::default() };
-    let Ok(own) = parts.pools.choose(request.pool, request.stream) else {
+    let Ok(own) = pools.choose(request.pool, request.stream) else {
         return (census, Vec::new());
     };
     let (budget, bytes) = (own.budget(), request.block.bytes);
@@ -108,7 +110,7 @@ pub fn census(parts: &Parts, request: &Request) -> (Census, Vec<Holder>) {
     census.could_overflow = request.may_overflow
         && census.has_pages
         && own.private_id().is_none()
-        && !parts.may_overflow(&own, request);
+        && !overflow::is_allowed(memory, &own, request);
     if budget.room() / GRANULE < bytes.div_ceil(GRANULE)
         && budget.limit() != u64::MAX
         && budget.room() <= device.room()
@@ -117,15 +119,11 @@ pub fn census(parts: &Parts, request: &Request) -> (Census, Vec<Holder>) {
             (Some(own.id()), budget.limit(), budget.reserved());
     }
     let mut tally = Tally::default();
-    for id in parts.pools.all().iter().map(|pool| pool.id()) {
-        if parts.pools.with_sleep_state(id, |is_asleep| is_asleep)
-            || census.pool.is_some_and(|only| only != id)
-        {
+    for id in pools.all().iter().map(|pool| pool.id()) {
+        if pools.is_asleep(id) || census.pool.is_some_and(|only| only != id) {
             continue;
         }
-        for heap in
-            parts.pools.heaps_of(id).into_iter().map(|index| parts.pools.heaps().open(index))
-        {
+        for heap in pools.heaps_of(id).into_iter().map(|index| pools.heaps().open(index)) {
             count_in(&heap, &mut census, id == own.id(), bytes);
             tally.add_heap(&heap);
         }
@@ -145,16 +143,16 @@ pub fn census(parts: &Parts, request: &Request) -> (Census, Vec<Holder>) {
 }
 
 /// A copy of every heap. No page changes heaps meanwhile, but other streams go on allocating.
-pub fn map(parts: &Parts) -> DeviceMap {
-    let _turn = parts.turns.alone();
-    let in_use = parts.pools.heaps().each().filter(|heap| !heap.extents().is_empty());
-    let heaps: Vec<HeapMap> = in_use.map(|heap| map_heap(parts, &heap)).collect();
+pub fn map(pools: &Pools, memory: &Memory) -> DeviceMap {
+    let _turn = pools.turn_alone();
+    let in_use = pools.heaps().each().filter(|heap| !heap.extents().is_empty());
+    let heaps: Vec<HeapMap> = in_use.map(|heap| map_heap(&heap)).collect();
     let mut tally = Tally::default();
     let ranges = heaps.iter().flat_map(|heap| &heap.ranges);
     for block in ranges.filter(|range| range.state == RangeState::Live) {
         tally.add(block.tag, block.span.len);
     }
-    let budget = parts.memory.budget();
+    let budget = memory.budget();
     DeviceMap {
         reserved: budget.reserved_by_us(),
         limit: budget.limit(),
@@ -163,15 +161,15 @@ pub fn map(parts: &Parts) -> DeviceMap {
     }
 }
 
-fn map_heap(parts: &Parts, heap: &HeapGuard<'_>) -> HeapMap {
+fn map_heap(heap: &HeapGuard<'_>) -> HeapMap {
     let awake = heap.extents().iter().filter(|extent| !extent.is_asleep());
     HeapMap {
         pool: heap.pool().private_id(),
         strategy: heap.strategy().name(),
         stream: (heap.order() != Order::Orphan).then_some(heap.stream().handle),
-        is_for_graphs: heap.order() == Order::Graph,
+        is_for_graphs: heap.is_for_graphs(),
         pages: awake.map(|extent| (extent.span, extent.is_overflow())).collect(),
-        ranges: ranges_of(parts, heap),
+        ranges: ranges_of(heap),
     }
 }
 
@@ -180,16 +178,17 @@ fn count_in(heap: &Heap, census: &mut Census, is_own_pool: bool, wanted: u64) {
     let live = heap.counts().live_bytes().saturating_sub(on_host);
     let unused = (heap.extents().bytes() - on_host).saturating_sub(live);
     census.live += live;
-    if heap.order() == Order::Graph {
+    if heap.is_for_graphs() {
         census.in_graphs += unused;
         return;
     }
-    let (held, parked) = (heap.pending().total_bytes(), heap.pending().bytes(Readiness::Parked));
+    let (pending, in_graphs) =
+        (heap.pending().total_bytes(), heap.pending().bytes(Readiness::InGraph));
     let unfinished = unfinished_holes(heap, wanted);
-    census.in_graphs += parked;
-    census.pending += held - parked + unfinished;
+    census.in_graphs += in_graphs;
+    census.pending += pending - in_graphs + unfinished;
     let rest = if is_own_pool { &mut census.fragmented } else { &mut census.in_pools };
-    *rest += unused.saturating_sub(held + unfinished);
+    *rest += unused.saturating_sub(pending + unfinished);
 }
 
 /// The bytes of holes that would help a request of `wanted` once the stream has passed them.

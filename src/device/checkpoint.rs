@@ -3,28 +3,34 @@
 use std::collections::HashSet;
 
 use super::describe::{RangeInfo, RangeState, describe_block, ranges_of};
-use super::parts::Parts;
+use super::draining;
 use crate::error::{Error, Result};
+use crate::memory::Memory;
 use crate::order::Hold;
 use crate::policy::BlockSpec;
-use crate::pools::{HeapGuard, PoolId};
+use crate::pools::{HeapGuard, PoolId, Pools};
 use crate::range::{NodeId, State};
 use crate::units::{Address, MAX_REQUEST, MIN_ALIGNMENT, Span, StreamHandle};
 
 /// A block's address and the size that was asked for.
 pub type SavedBlock = (Address, u64);
 
-pub fn save(parts: &Parts, id: PoolId) -> Result<Vec<SavedBlock>> {
-    parts.pools.with_all_heaps(&*parts.pools.get(id)?, |_, heaps| {
-        let ranges = heaps.iter().flat_map(|heap| ranges_of(parts, heap));
+pub fn save(pools: &Pools, id: PoolId) -> Result<Vec<SavedBlock>> {
+    pools.with_all_heaps(&*pools.get(id)?, |_, heaps| {
+        let ranges = heaps.iter().flat_map(|heap| ranges_of(heap));
         let live = ranges.filter(|range| range.state == RangeState::Live);
         Ok(live.map(|range| (range.span.start, range.requested)).collect())
     })
 }
 
 /// Returns the blocks that it freed, then those that it made.
-pub fn restore(parts: &Parts, id: PoolId, saved: &[SavedBlock]) -> Result<[Vec<RangeInfo>; 2]> {
-    let pool = parts.pools.get(id)?;
+pub fn restore(
+    pools: &Pools,
+    memory: &Memory,
+    id: PoolId,
+    saved: &[SavedBlock],
+) -> Result<[Vec<RangeInfo>; 2]> {
+    let pool = pools.get(id)?;
     if !pool.is_for_graphs() {
         return Err(Error::invalid_argument("only a pool shared by graphs can be restored"));
     }
@@ -33,22 +39,22 @@ pub fn restore(parts: &Parts, id: PoolId, saved: &[SavedBlock]) -> Result<[Vec<R
             || heap.pending().passing_holds().next().is_some()
             || !heap.notes().is_empty()
     };
-    if parts.pools.with_all_heaps(&pool, |_, heaps| heaps.iter().any(has_other_users)) {
-        parts.drain(&parts.all_contexts())?;
+    if pools.with_all_heaps(&pool, |_, heaps| heaps.iter().any(has_other_users)) {
+        draining::everything(memory)?;
     }
     // A heap that is growing has a hole set aside, which a saved block may lie in.
-    let turn = parts.turns.alone();
-    let changes = parts.pools.with_all_heaps(&pool, |_, heaps| -> Result<_> {
+    let turn = pools.turn_alone();
+    let changes = pools.with_all_heaps(&pool, |_, heaps| -> Result<_> {
         let targets = locate(heaps, saved)?;
         let kept: HashSet<&SavedBlock> = saved.iter().collect();
-        let freed = heaps.iter_mut().flat_map(|heap| free_all_but(parts, heap, &kept)).collect();
+        let freed = heaps.iter_mut().flat_map(|heap| free_all_but(heap, &kept)).collect();
         let make = |(position, span, bytes): (usize, Span, u64)| {
-            make_block(parts, &mut heaps[position], span, bytes)
+            make_block(&mut heaps[position], span, bytes)
         };
         Ok([freed, targets.into_iter().filter_map(make).collect()])
     })?;
     drop(turn);
-    let heaps = parts.pools.heaps();
+    let heaps = pools.heaps();
     pool.account()
         .into_iter()
         .chain([heaps.account()])
@@ -56,16 +62,12 @@ pub fn restore(parts: &Parts, id: PoolId, saved: &[SavedBlock]) -> Result<[Vec<R
     Ok(changes)
 }
 
-fn free_all_but(
-    parts: &Parts,
-    heap: &mut HeapGuard<'_>,
-    kept: &HashSet<&SavedBlock>,
-) -> Vec<RangeInfo> {
+fn free_all_but(heap: &mut HeapGuard<'_>, kept: &HashSet<&SavedBlock>) -> Vec<RangeInfo> {
     let (mut freed, mut holds) = (Vec::new(), Vec::new());
     for id in heap.ranges().walk().map(|(_, id)| id).collect::<Vec<NodeId>>() {
         let node = heap.ranges()[id];
         if node.state == State::Live && !kept.contains(&(node.start, node.label.requested)) {
-            freed.push(describe_block(parts, heap, id));
+            freed.push(describe_block(heap, id));
             holds.extend(heap.end_block(id).holds);
             heap.stamp_ended(id);
             heap.release_ended(id, Vec::new());
@@ -86,18 +88,13 @@ fn free_all_but(
 }
 
 /// `None` if the block is live already.
-fn make_block(
-    parts: &Parts,
-    heap: &mut HeapGuard<'_>,
-    span: Span,
-    bytes: u64,
-) -> Option<RangeInfo> {
+fn make_block(heap: &mut HeapGuard<'_>, span: Span, bytes: u64) -> Option<RangeInfo> {
     let ranges = heap.ranges();
     let holds_it =
         |&id: &NodeId| ranges[id].state == State::Free && span.end() <= ranges[id].span().end();
     let hole = ranges.find_around(span.start).filter(holds_it)?;
-    let placed = heap.place_at(hole, span, &BlockSpec::plain(bytes));
-    Some(describe_block(parts, heap, placed.node))
+    let placed = heap.place_at(hole, span, &BlockSpec::of(bytes));
+    Some(describe_block(heap, placed.node))
 }
 
 /// Each saved block's heap, span and requested size, once all are known to fit.
@@ -106,7 +103,7 @@ fn locate(heaps: &[HeapGuard<'_>], saved: &[SavedBlock]) -> Result<Vec<(usize, S
         let found = heaps.iter().enumerate().find_map(|(position, heap)| {
             let run =
                 heap.ranges().run_around(start).filter(|_| (1..=MAX_REQUEST).contains(&bytes))?;
-            let len = heap.strategy().need(&BlockSpec::plain(bytes), false).block_len;
+            let len = heap.strategy().need(&BlockSpec::of(bytes), false).block_len;
             let fits =
                 len <= run.end() - start && (start - run.start).is_multiple_of(MIN_ALIGNMENT);
             fits.then_some((position, Span { start, len }, bytes))

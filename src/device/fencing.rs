@@ -2,10 +2,9 @@
 
 use std::sync::Arc;
 
-use super::parts::Parts;
 use crate::order::{Attachment, Barrier, Fence, Hold, PlannedFence, Stream, add_contexts};
 use crate::policy::tuning::{FENCES_IN_A_POLL, POLLS_OF_A_NEW_FENCE};
-use crate::pools::{HeapGuard, HeapId};
+use crate::pools::{HeapGuard, HeapId, Pools};
 use crate::units::StreamHandle;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -18,7 +17,7 @@ pub enum Poll {
 /// Records a fence that the heap has planned. `stream`, the heap's own, is reachable, in the
 /// current context and not capturing.
 pub fn record(
-    parts: &Parts,
+    pools: &Pools,
     heap: HeapId,
     stream: &Stream,
     planned: PlannedFence,
@@ -26,14 +25,14 @@ pub fn record(
 ) {
     let Some(recorded) = planned.record(stream, barrier) else { return };
     let add = |mut heap: HeapGuard<'_>| heap.timeline_mut().add_fence(recorded);
-    if parts.pools.heaps().reopen(heap).is_some_and(add) {
-        poll_timeline(parts, heap.index);
+    if pools.heaps().reopen(heap).is_some_and(add) {
+        poll_timeline(pools, heap.index);
     }
 }
 
 /// Asks the driver how far the heap's stream has come. Returns whether it has passed every free.
-pub fn poll_timeline(parts: &Parts, index: usize) -> bool {
-    let lock = || parts.pools.heaps().lock(index);
+pub fn poll_timeline(pools: &Pools, index: usize) -> bool {
+    let lock = || pools.heaps().lock(index);
     let heap = lock();
     let (last, closing) =
         (heap.timeline().last_fence().cloned(), heap.timeline().closing_hold().cloned());
@@ -56,10 +55,10 @@ pub fn poll_timeline(parts: &Parts, index: usize) -> bool {
 }
 
 /// Makes holes of the heap's pending ranges that have finished. False if it has none pending.
-pub fn poll_pending(parts: &Parts, index: usize, poll: Poll) -> bool {
+pub fn poll_pending(pools: &Pools, index: usize, poll: Poll) -> bool {
     let mut batch = if poll == Poll::Quick { FENCES_IN_A_POLL } else { usize::MAX };
     loop {
-        let heap = parts.pools.heaps().lock(index);
+        let heap = pools.heaps().lock(index);
         if heap.pending().is_empty() {
             return batch > FENCES_IN_A_POLL;
         }
@@ -81,7 +80,7 @@ pub fn poll_pending(parts: &Parts, index: usize, poll: Poll) -> bool {
         // A dead context needs no drain.
         contexts.iter().for_each(|context| _ = context.is_alive());
         let done = fences.iter().filter(|fence| fence.query()).count();
-        parts.pools.heaps().open(index).collect_pending();
+        pools.heaps().open(index).collect_pending();
         if fences.len() < batch || done == 0 {
             return true;
         }
@@ -91,8 +90,8 @@ pub fn poll_pending(parts: &Parts, index: usize, poll: Poll) -> bool {
 
 /// Fences the unfenced frees of a heap whose stream the caller did not name, if that is known to be
 /// alive. Either way the stream's next frees record fences.
-pub fn fence_from_outside(parts: &Parts, id: HeapId) {
-    let reopen = || parts.pools.heaps().reopen(id);
+pub fn fence_from_outside(pools: &Pools, id: HeapId) {
+    let reopen = || pools.heaps().reopen(id);
     let Some(mut heap) = reopen().filter(|heap| heap.timeline().has_unfenced()) else { return };
     heap.ask_for_fence();
     let stream = heap.stream().clone();
@@ -100,27 +99,27 @@ pub fn fence_from_outside(parts: &Parts, id: HeapId) {
     let attachment = stream.attachment();
     let is_alive = match *attachment {
         Attachment::Attached { .. } => true,
-        Attachment::Plain => stream.handle == StreamHandle::PER_THREAD && stream.is_reachable(),
+        Attachment::Ordinary => stream.handle == StreamHandle::PER_THREAD && stream.is_reachable(),
         Attachment::Detached(_) => false,
     };
     if is_alive {
-        stream.while_eager(|| fence_late(parts, id, &stream));
+        stream.while_eager(|| fence_late(pools, id, &stream));
     }
 }
 
 /// Fences the heap's unfenced frees, under the conditions of [`record`].
-pub fn fence_late(parts: &Parts, id: HeapId, stream: &Stream) {
-    let planned = parts.pools.heaps().reopen(id).and_then(|mut heap| heap.plan_late_fence());
+pub fn fence_late(pools: &Pools, id: HeapId, stream: &Stream) {
+    let planned = pools.heaps().reopen(id).and_then(|mut heap| heap.plan_late_fence());
     if let Some(planned) = planned {
-        record(parts, id, stream, planned, Barrier::Avoid);
+        record(pools, id, stream, planned, Barrier::Avoid);
     }
 }
 
 /// Gives those of `heaps` whose streams are idle the time to pass their new fences.
-pub fn poll_briefly(parts: &Parts, heaps: &[HeapId]) {
+pub fn poll_briefly(pools: &Pools, heaps: &[HeapId]) {
     let mut unsettled: Vec<usize> = heaps.iter().map(|id| id.index).collect();
-    unsettled.retain(|&index| !parts.pools.heaps().lock(index).timeline().has_unfenced());
+    unsettled.retain(|&index| !pools.heaps().lock(index).timeline().has_unfenced());
     for _ in 0..POLLS_OF_A_NEW_FENCE {
-        unsettled.retain(|&index| !poll_timeline(parts, index));
+        unsettled.retain(|&index| !poll_timeline(pools, index));
     }
 }

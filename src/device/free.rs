@@ -8,13 +8,13 @@ use std::sync::Arc;
 
 use super::describe::{RangeInfo, describe_block, find_block};
 use super::fencing::{self, Poll};
-use super::parts::Parts;
-use super::{backlog, cache_cap, cached, trim};
+use super::{backlog, cache_cap, cached, graphs, trim};
 use crate::driver::{CaptureStatus, Place};
 use crate::error::{Result, unless_exiting};
 use crate::heap::{FreeOrder, Notes, Order};
-use crate::order::{Attachment, Barrier, Capture, Hold, Stream};
-use crate::pools::{HeapGuard, HeapId};
+use crate::memory::Memory;
+use crate::order::{Attachment, Barrier, Capture, Hold, Stream, Streams};
+use crate::pools::{HeapGuard, HeapId, Pools};
 use crate::range::NodeId;
 use crate::units::{Address, GRANULE, StreamHandle};
 
@@ -30,53 +30,55 @@ struct User {
 /// before its address can be handed out again.
 #[inline(never)]
 pub fn carefully(
-    parts: &Parts,
+    streams: &Streams,
+    pools: &Pools,
+    memory: &Memory,
     index: usize,
     address: Address,
     order: FreeOrder,
     announce: Option<&dyn Fn(&RangeInfo)>,
 ) -> Result<()> {
-    let (users, mut holds) = users_of(parts, index, address, order)?;
-    let (mut heap, node) = find_block(parts, index, address)?;
-    let info = announce.map(|_| describe_block(parts, &heap, node));
+    let (users, mut holds) = users_of(streams, pools, index, address, order)?;
+    let (mut heap, node) = find_block(pools, index, address)?;
+    let info = announce.map(|_| describe_block(&heap, node));
     let is_small = heap.ranges()[node].len < GRANULE;
-    let needs_fence = cached::needs_fence(parts, &heap, node, order.barrier());
+    let needs_fence = cached::needs_fence(streams, &heap, node, order.barrier());
     let Notes { holds: of_graphs, has_overflowed, .. } = heap.end_block(node);
     holds.extend(of_graphs);
     let ended = Ended { heap: heap.id(), node, address, has_overflowed, needs_fence };
-    let pool = heap.pool().clone();
+    let (pool, is_for_graphs) = (heap.pool().clone(), heap.is_for_graphs());
     drop(heap);
     if let (Some(announce), Some(info)) = (announce, info) {
         announce(&info);
     }
     for user in users {
-        let User { stream, order, .. } = &user;
+        let User { stream, order, capture } = &user;
         let hold_work = || match order.spares(stream) {
             true => Some(stream.hold_untouched()),
-            false => {
-                parts.streams.hold_work(stream, order.barrier(), pool.options().no_stream_fence)
-            }
+            false => streams.hold_work(stream, order.barrier(), pool.options().no_stream_fence),
         };
-        if follow_graphs(parts, ended, &user) {
+        let take_free =
+            |mut heap| graphs::take_free(&mut heap, node, stream, capture.as_ref(), *order);
+        if is_for_graphs && ended.reopen(pools).is_some_and(take_free) {
             // The heap needs no fence, but the program may count on the barrier.
             (stream.is_barrier && order.barrier() == Barrier::Make).then(hold_work);
             continue;
         }
         holds.extend(user.capture.clone().map(Hold::Graph));
-        if !follow_stream(parts, ended, &user) {
+        if !follow_stream(pools, ended, &user) {
             holds.extend(hold_work());
         }
     }
     let awaits_drain = holds.iter().any(|hold| hold.context_to_drain().is_some());
     // A wake may be swapping the pages under it.
     let contents = has_overflowed.then(|| pool.lock_contents());
-    let Some(mut heap) = ended.reopen(parts) else { return Ok(()) };
+    let Some(mut heap) = ended.reopen(pools) else { return Ok(()) };
     let is_poll_due = heap.release_ended(node, holds);
     let is_overfull = cache_cap::excess(&heap) > 0;
-    let may_pin = parts.memory.place() == Place::Device && is_small && cache_cap::is_audited(&heap);
+    let may_pin = memory.place() == Place::Device && is_small && cache_cap::is_audited(&heap);
     let (is_empty, heap_order) = (heap.counts().live_bytes() == 0, heap.order());
     if is_empty
-        && heap_order == Order::Plain
+        && heap_order == Order::Ordinary
         && heap.timeline().has_unfenced()
         && order != FreeOrder::Cached
     {
@@ -85,40 +87,41 @@ pub fn carefully(
     let was_last_of_released = is_empty && pool.is_released() && pool.options().free_on_release;
     drop((heap, contents));
     if is_poll_due {
-        fencing::poll_pending(parts, index, Poll::Thorough);
+        fencing::poll_pending(pools, index, Poll::Thorough);
     }
     // The free has succeeded. What the driver refuses is offered again later.
     if is_overfull {
-        let _ = trim::cache(parts, index, address);
+        let _ = trim::cache(pools, memory, index, address);
     }
     if awaits_drain && order != FreeOrder::Cached {
-        backlog::drain_if_piled_up(parts, &pool);
+        backlog::drain_if_piled_up(pools, memory, &pool);
     }
     if heap_order == Order::Completed {
-        backlog::free_outgrown_allocations(parts, &pool);
+        backlog::free_outgrown_allocations(pools, memory, &pool);
     }
     if (was_last_of_released && pool.strategy().has_pages())
-        || (may_pin && cache_cap::pins_too_much(&parts.pools.heaps().lock(index)))
+        || (may_pin && cache_cap::pins_too_much(&pools.heaps().lock(index)))
     {
-        let _ = trim::whole_heap(parts, index);
+        let _ = trim::whole_heap(pools, memory, index);
     }
     Ok(())
 }
 
 /// The streams whose work comes before the free, and drains for those that may be gone.
 fn users_of(
-    parts: &Parts,
+    streams: &Streams,
+    pools: &Pools,
     index: usize,
     address: Address,
     order: FreeOrder,
 ) -> Result<(Vec<User>, Vec<Hold>)> {
     let named = match order {
         FreeOrder::On(handle) => {
-            unless_exiting(parts.resolve(handle))?.map(|resolved| resolved.stream)
+            unless_exiting(streams.resolve(handle))?.map(|resolved| resolved.stream)
         }
         FreeOrder::Allocating | FreeOrder::Cached | FreeOrder::Idle => None,
     };
-    let (heap, node) = find_block(parts, index, address)?;
+    let (heap, node) = find_block(pools, index, address)?;
     let own = heap.stream_of(node).clone();
     let mut others = heap.notes().get(&node).map_or(Vec::new(), |notes| notes.uses.clone());
     drop(heap);
@@ -140,7 +143,7 @@ fn users_of(
         last.map(|stream| (order, stream)).into_iter().chain(others).map(|(order, stream)| {
             let capture = match order.spares(&stream) {
                 true => None,
-                false => unless_exiting(parts.streams.capture_on(&stream))?.flatten(),
+                false => unless_exiting(streams.capture_on(&stream))?.flatten(),
             };
             Ok(User { stream, capture, order })
         });
@@ -160,17 +163,16 @@ struct Ended {
 
 impl Ended {
     /// `None` if its context has died meanwhile, and the heap was emptied.
-    fn reopen(self, parts: &Parts) -> Option<HeapGuard<'_>> {
-        parts
-            .pools
+    fn reopen(self, pools: &Pools) -> Option<HeapGuard<'_>> {
+        pools
             .heaps()
             .reopen(self.heap)
-            .filter(|heap| heap.ranges().is_held(self.node, self.address))
+            .filter(|heap| heap.ranges().is_aside(self.node, self.address))
     }
 }
 
 /// Stamps the range if the heap still follows the user's stream; else false.
-fn follow_stream(parts: &Parts, ended: Ended, User { stream, order, .. }: &User) -> bool {
+fn follow_stream(pools: &Pools, ended: Ended, User { stream, order, .. }: &User) -> bool {
     let attachment = stream.attachment();
     if !stream.is_reachable()
         || matches!(*attachment, Attachment::Detached(_))
@@ -184,7 +186,7 @@ fn follow_stream(parts: &Parts, ended: Ended, User { stream, order, .. }: &User)
     let follows = |heap: &HeapGuard<'_>| {
         heap.order().follows_a_stream() && Arc::ptr_eq(heap.stream(), stream)
     };
-    let Some(mut heap) = ended.reopen(parts).filter(follows) else { return false };
+    let Some(mut heap) = ended.reopen(pools).filter(follows) else { return false };
     heap.stamp_ended(ended.node);
     if is_spared {
         heap.note_spared_stream();
@@ -193,53 +195,23 @@ fn follow_stream(parts: &Parts, ended: Ended, User { stream, order, .. }: &User)
     let planned = (may_fence && is_due).then(|| heap.plan_prompt_fence());
     drop(heap);
     if let Some(planned) = planned {
-        fencing::record(parts, ended.heap, stream, planned, order.barrier());
-    }
-    true
-}
-
-/// Whether this is a heap of graphs that may reuse at once what the user's stream has used.
-///
-/// The heap keeps its memory until its graphs' launches are over. In a pool for graphs a block may
-/// also have been used before the capture, which takes a stamp.
-fn follow_graphs(parts: &Parts, ended: Ended, User { stream, capture, order }: &User) -> bool {
-    let Some(mut heap) = ended.reopen(parts).filter(|heap| heap.order() == Order::Graph) else {
-        return false;
-    };
-    // The per-thread handle names the heap's stream only in that stream's thread and context.
-    let own = heap.stream();
-    let is_own = stream.handle == own.handle
-        && stream.context.handle.id == own.context.handle.id
-        && stream.is_reachable()
-        && own.is_reachable();
-    let is_shared = heap.pool().is_for_graphs();
-    match capture {
-        _ if !is_own => return false,
-        Some(capture) if !is_shared => {
-            return heap.captures().iter().any(|own| own.id == capture.id);
-        }
-        Some(capture) => heap.join_capture(capture.clone()),
-        None if is_shared && Arc::ptr_eq(stream, own) && stream.announces_captures().is_some() => {}
-        None if order.spares(stream) => {}
-        None => return false,
-    }
-    if capture.is_none() || heap.has_older_blocks() {
-        heap.stamp_ended(ended.node);
+        fencing::record(pools, ended.heap, stream, planned, order.barrier());
     }
     true
 }
 
 /// Notes that `handle` uses the block too, until it is freed.
 pub fn mark_used(
-    parts: &Parts,
+    streams: &Streams,
+    pools: &Pools,
     index: usize,
     address: Address,
     handle: StreamHandle,
 ) -> Result<()> {
-    let resolved = parts.resolve(handle)?;
+    let resolved = streams.resolve(handle)?;
     let is_capturing = resolved.status == CaptureStatus::Active;
-    let capture = is_capturing.then(|| parts.streams.capture_of(&resolved.stream)).transpose()?;
-    let (mut heap, node) = find_block(parts, index, address)?;
+    let capture = is_capturing.then(|| streams.capture_of(&resolved.stream)).transpose()?;
+    let (mut heap, node) = find_block(pools, index, address)?;
     // The heap of a capture already outlasts its graph.
     let capture = capture.filter(|new| heap.captures().iter().all(|own| own.id != new.id));
     let notes = heap.notes_mut(node);

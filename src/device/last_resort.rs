@@ -3,15 +3,18 @@
 
 use std::time::{Duration, Instant};
 
-use super::parts::{Block, Parts, Request};
+use super::overflow;
+use super::request::{Block, Request};
 use super::route::route;
 use super::supply::{Reach, Supplied, supply};
-use super::trim::{self, Patience};
+use super::trim;
 use crate::error::{Error, ErrorKind, Result};
-use crate::heap::{Idle, Looker, Order};
+use crate::heap::{Idle, Looker};
+use crate::memory::Memory;
+use crate::order::Streams;
 use crate::policy::tuning::CONTEST_WAIT;
 use crate::policy::{Effort, Readiness};
-use crate::pools::{Pool, Shortcuts, Slot};
+use crate::pools::{Pool, Pools, Shortcuts, Slot};
 use crate::stats::Counter;
 use crate::units::{Size, SizeClass};
 
@@ -30,27 +33,29 @@ enum Round {
 }
 
 pub fn allocate(
-    parts: &Parts,
+    streams: &Streams,
+    pools: &Pools,
+    memory: &Memory,
     shortcuts: &Shortcuts,
     request: &Request,
     pool: &Pool,
 ) -> Result<Block> {
     let bytes = request.block.bytes;
-    let most = parts.memory.budget().limit().min(pool.budget().limit()).min(parts.total_bytes);
+    let most = memory.budget().limit().min(pool.budget().limit()).min(memory.total_bytes());
     let mut may_fit = bytes <= most;
     // A job that overflows comes here in every step, so it empties no cache that cannot be enough.
-    if may_fit && parts.may_overflow(pool, request) {
-        match try_alone(parts, shortcuts, request, Round::BeforeTrimming)? {
+    if may_fit && overflow::is_allowed(memory, pool, request) {
+        match try_alone(streams, pools, memory, shortcuts, request, Round::BeforeTrimming)? {
             Verdict::Served(block) => return Ok(block),
             verdict => may_fit = matches!(verdict, Verdict::TryAgain),
         }
     }
     if may_fit {
-        parts.memory.count(pool.budget(), Counter::AllocRetries, 1);
-        trim::everything(parts, Patience::NONE)?;
+        memory.count(pool.budget(), Counter::AllocRetries, 1);
+        trim::in_shortage(pools, memory, None, Duration::ZERO)?;
         for effort in [Effort::Tight, Effort::Waiting] {
             if let Verdict::Served(block) =
-                try_alone(parts, shortcuts, request, Round::First(effort))?
+                try_alone(streams, pools, memory, shortcuts, request, Round::First(effort))?
             {
                 return Ok(block);
             }
@@ -58,9 +63,11 @@ pub fn allocate(
         let (start, wait) = (Instant::now(), Duration::from_millis(pool.options().oom_wait_ms));
         while start.elapsed() < wait + CONTEST_WAIT {
             let left = || wait.saturating_sub(start.elapsed());
-            trim::everything(parts, Patience::in_shortage(left()))?;
+            trim::in_shortage(pools, memory, None, left())?;
             match try_alone(
-                parts,
+                streams,
+                pools,
+                memory,
                 shortcuts,
                 request,
                 Round::Later { may_wait: !left().is_zero() },
@@ -71,12 +78,14 @@ pub fn allocate(
             }
         }
     }
-    let message = format!("out of memory on {}: {} asked for", parts.id, Size(bytes));
+    let message = format!("out of memory on {}: {} asked for", memory.device(), Size(bytes));
     Err(Error::new(ErrorKind::OutOfMemory, message))
 }
 
 fn try_alone(
-    parts: &Parts,
+    streams: &Streams,
+    pools: &Pools,
+    memory: &Memory,
     shortcuts: &Shortcuts,
     request: &Request,
     round: Round,
@@ -86,21 +95,20 @@ fn try_alone(
         Round::First(effort) => (effort, false),
         Round::Later { may_wait } => (Effort::Last, may_wait),
     };
-    parts.memory.wait_for_returns();
-    let route = route(parts, shortcuts, request)?;
-    let turn = parts.turns.alone();
+    memory.wait_for_returns();
+    let route = route(streams, pools, shortcuts, request)?;
+    let turn = pools.turn_alone();
     // Read first: these may end during the attempt, and no more can begin.
-    let returning = parts.memory.returning_bytes();
-    let reach = Reach::of(parts, route.pool(), request);
-    let lack = match supply(parts, &turn, &route, request, effort, reach)? {
+    let returning = memory.returning_bytes();
+    let reach = Reach::of(memory, route.pool(), request);
+    let lack = match supply(pools, memory, &turn, &route, request, effort, reach)? {
         Supplied::Block(block) => return Ok(Verdict::Served(block)),
         Supplied::Short { lack, .. } => lack.min(request.block.bytes),
     };
     let pool = route.pool();
     let is_pool_full =
-        pool.budget().room() < lack.max(request.block.bytes).min(parts.memory.budget().room());
-    let heaps =
-        parts.pools.heaps().each().filter(|heap| !is_pool_full || heap.pool().id() == pool.id());
+        pool.budget().room() < lack.max(request.block.bytes).min(memory.budget().room());
+    let heaps = pools.heaps().each().filter(|heap| !is_pool_full || heap.pool().id() == pool.id());
     // The attempt has gathered its class's idle pages in its own heap, and they were too few.
     let tried = |heap: &Slot| {
         let is_gathered = round == Round::BeforeTrimming && heap.index() == route.index();
@@ -133,10 +141,9 @@ fn coming_free(
     if !may_wait {
         return whole;
     }
-    let pending = heap.pending().total_bytes() - heap.pending().bytes(Readiness::Parked);
-    let is_sibling = heap.pool().id() == pool.id()
-        && heap.order() != Order::Graph
-        && !heap.may_have_holes_on_host();
+    let pending = heap.pending().total_bytes() - heap.pending().bytes(Readiness::InGraph);
+    let is_sibling =
+        heap.pool().id() == pool.id() && !heap.is_for_graphs() && !heap.has_holes_off_device();
     let holes = SizeClass::BOTH
         .into_iter()
         .flat_map(|class| heap.ranges().holes(class, request.block.bytes));

@@ -3,12 +3,12 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::overflow;
-use super::parts::Parts;
 use crate::driver::Properties;
 use crate::error::{Error, ErrorKind, Result};
+use crate::memory::Memory;
 use crate::options::{self, Limit, Options, Strategy as Name};
 use crate::policy::Strategy;
-use crate::pools::{PoolId, PoolKind};
+use crate::pools::{PoolId, PoolKind, Pools};
 use crate::units::Kind;
 
 /// Gives the process's options as they are now.
@@ -38,43 +38,57 @@ impl PoolMaker {
     }
 
     /// The first call makes it, which fixes the process's options for pools.
-    pub fn default_pool(&self, parts: &Parts) -> Result<PoolId> {
-        if parts.pools.has_default() {
-            return Ok(parts.pools.default_id());
+    pub fn default_pool(&self, pools: &Pools, memory: &Memory) -> Result<PoolId> {
+        if pools.has_default() {
+            return Ok(pools.default_id());
         }
-        self.add(parts, PoolKind::Default, (self.options)()?, u64::MAX)
+        self.add(pools, memory, PoolKind::Default, (self.options)()?, u64::MAX)
     }
 
-    pub fn private_pool(&self, parts: &Parts, options: &str, kind: PoolKind) -> Result<PoolId> {
+    pub fn private_pool(
+        &self,
+        pools: &Pools,
+        memory: &Memory,
+        options: &str,
+        kind: PoolKind,
+    ) -> Result<PoolId> {
         let has_own_cap = options::mentions(options, "overflow");
         let options = (self.options)()?.for_pool(options)?;
-        self.default_pool(parts)?;
-        let limit = options.limit.bytes(parts.total_bytes);
+        self.default_pool(pools, memory)?;
+        let limit = options.limit.bytes(memory.total_bytes());
         let cap = overflow::cap_in_bytes(options.overflow);
-        let id = self.add(parts, kind, options, limit)?;
+        let id = self.add(pools, memory, kind, options, limit)?;
         if has_own_cap {
-            parts.pools.get(id)?.budget().set_overflow_cap(cap);
+            pools.get(id)?.budget().set_overflow_cap(cap);
         }
         Ok(id)
     }
 
-    fn add(&self, parts: &Parts, kind: PoolKind, options: Options, limit: u64) -> Result<PoolId> {
-        let is_gpu = parts.id.kind.is_gpu();
-        let strategy = Strategy::new(self.choose(parts, &options)?, &options, is_gpu);
+    fn add(
+        &self,
+        pools: &Pools,
+        memory: &Memory,
+        kind: PoolKind,
+        options: Options,
+        limit: u64,
+    ) -> Result<PoolId> {
+        let is_gpu = memory.device().kind.is_gpu();
+        let strategy = Strategy::new(self.choose(memory, &options)?, &options, is_gpu);
         // The process's setting is about its GPUs alone.
         if options.overflow != Limit::None && (is_gpu || kind != PoolKind::Default) {
-            overflow::check_support(parts, &strategy)?;
+            overflow::check_support(memory, &strategy)?;
         }
-        Ok(parts.pools.add(kind, options, strategy, limit))
+        Ok(pools.add(kind, options, strategy, limit))
     }
 
-    fn choose(&self, parts: &Parts, options: &Options) -> Result<Name> {
-        let kind = parts.id.kind;
+    fn choose(&self, memory: &Memory, options: &Options) -> Result<Name> {
+        let kind = memory.device().kind;
         let prepare_pages = || match self.has_virtual_memory {
-            true => parts.memory.prepare_pages().map(|()| Name::Pages),
-            false => {
-                parts.driver.check_pages().and(Err(Error::unsupported("it has no virtual memory")))
-            }
+            true => memory.prepare_pages().map(|()| Name::Pages),
+            false => memory
+                .driver()
+                .check_pages()
+                .and(Err(Error::unsupported("it has no virtual memory"))),
         };
         match options.strategy {
             Some(name) if name != Name::Pages => Ok(name),
@@ -92,7 +106,7 @@ impl PoolMaker {
             Some(_) => prepare_pages().map_err(|cause| {
                 Error::unsupported(format!(
                     "strategy pages cannot be used on {}: {cause}",
-                    parts.id
+                    memory.device()
                 ))
             }),
         }

@@ -4,13 +4,13 @@ use std::time::{Duration, Instant};
 
 use crossbeam_utils::Backoff;
 
-use super::parts::Parts;
 use super::{draining, fencing};
 use crate::error::Result;
-use crate::heap::{Idle, Looker, Order};
+use crate::heap::{Idle, Looker};
+use crate::memory::Memory;
 use crate::order::Hold;
 use crate::policy::tuning::POLL_PAUSE;
-use crate::pools::{HeapId, Slot};
+use crate::pools::{HeapId, Pools, Slot};
 use crate::range::Stamp;
 use crate::stats::Counter;
 
@@ -19,9 +19,9 @@ use crate::stats::Counter;
 pub enum Drains {
     None,
     /// Those that were left to a drain when they were made, such as frees with no stream, and
-    /// those of a plain stream that has no block left whose free could bring a fence.
+    /// those of an ordinary stream that has no block left whose free could bring a fence.
     Awaited,
-    /// Also the latest ones of any plain stream.
+    /// Also the latest ones of any ordinary stream.
     ForUnfenced,
     /// Also any that the wait was too short for.
     UntilDone,
@@ -45,10 +45,15 @@ pub fn has_nothing_to_give(heap: &Slot) -> bool {
 
 impl Outstanding {
     /// Sees to it that the frees so far will be found complete, given time, as far as `drains` allows.
-    pub fn fence(parts: &Parts, indices: &[usize], drains: Drains) -> Result<Outstanding> {
+    pub fn fence(
+        pools: &Pools,
+        memory: &Memory,
+        indices: &[usize],
+        drains: Drains,
+    ) -> Result<Outstanding> {
         let (mut stamps, mut holds, mut to_drain, mut heaps) = (vec![], vec![], vec![], vec![]);
         for &index in indices {
-            let heap = parts.pools.heaps().open(index);
+            let heap = pools.heaps().open(index);
             // In a shortage a finished hole in a partly used page is worth having too.
             if drains != Drains::ForUnfenced && has_nothing_to_give(&heap) {
                 continue;
@@ -56,15 +61,15 @@ impl Outstanding {
             let (id, latest) = (heap.id(), heap.timeline().latest());
             heaps.push(id);
             holds.extend(heap.pending().passing_holds().cloned());
-            if heap.order() == Order::Graph || heap.timeline().is_settled() {
+            if heap.is_for_graphs() || heap.timeline().is_settled() {
                 continue;
             }
             let is_stranded =
                 heap.counts().live_bytes() == 0 && heap.stream().announces_captures().is_none();
             let least = if is_stranded { Drains::Awaited } else { Drains::ForUnfenced };
             drop(heap);
-            fencing::fence_from_outside(parts, id);
-            let fenced = parts.pools.heaps().lock(index).timeline().latest_fenced();
+            fencing::fence_from_outside(pools, id);
+            let fenced = pools.heaps().lock(index).timeline().latest_fenced();
             let needs_drain = fenced < latest && drains >= least;
             to_drain.extend(needs_drain.then_some(id));
             stamps.push((id, if needs_drain { latest } else { latest.min(fenced) }));
@@ -74,48 +79,52 @@ impl Outstanding {
             _ => {
                 let is_left_to_a_drain = |id: &HeapId| {
                     !to_drain.contains(id) || {
-                        let heap = parts.pools.heaps().lock(id.index);
+                        let heap = pools.heaps().lock(id.index);
                         heap.pending().passing_holds().any(|hold| hold.context_to_drain().is_some())
                     }
                 };
                 heaps.retain(is_left_to_a_drain);
-                parts.drain(&draining::awaited(parts, &heaps))?;
+                draining::contexts(memory, &draining::awaited(pools, &heaps))?;
             }
         }
         Ok(Outstanding { drains, stamps, holds, to_drain })
     }
 
     /// Polls rather than blocks in the driver, so that it can give up after `wait`.
-    pub fn wait(mut self, parts: &Parts, wait: Duration) -> Result<()> {
+    pub fn wait(mut self, pools: &Pools, memory: &Memory, wait: Duration) -> Result<()> {
         let (start, backoff, mut has_waited) = (Instant::now(), Backoff::new(), false);
-        while !self.poll(parts) {
+        while !self.poll(pools, memory) {
             if has_waited && start.elapsed() > wait {
                 if self.drains == Drains::UntilDone {
-                    draining::cover_unfenced(parts, &self.to_drain);
-                    return parts.drain(&parts.all_contexts());
+                    draining::cover_unfenced(pools, &self.to_drain);
+                    return draining::everything(memory);
                 }
                 break;
             }
             has_waited = true;
-            if backoff.is_completed() { parts.driver.pause(POLL_PAUSE) } else { backoff.snooze() }
+            if backoff.is_completed() {
+                memory.driver().pause(POLL_PAUSE)
+            } else {
+                backoff.snooze()
+            }
         }
-        parts.memory.budget().in_book(|book| book.count(Counter::HostWaits, has_waited.into()));
+        memory.budget().in_book(|book| book.count(Counter::HostWaits, has_waited.into()));
         Ok(())
     }
 
     /// Whether all are done.
-    fn poll(&mut self, parts: &Parts) -> bool {
-        let heaps = parts.pools.heaps();
+    fn poll(&mut self, pools: &Pools, memory: &Memory) -> bool {
+        let heaps = pools.heaps();
         self.holds.retain(|hold| !hold.query());
         self.stamps.retain(|&(id, stamp)| {
-            fencing::poll_timeline(parts, id.index);
+            fencing::poll_timeline(pools, id.index);
             heaps.reopen(id).is_some_and(|heap| !heap.timeline().has_passed(stamp))
         });
         let has_no_fence = |id: &mut HeapId| heaps.lock(id.index).timeline().last_fence().is_none();
         let mut due: Vec<HeapId> = self.to_drain.extract_if(.., has_no_fence).collect();
         due.retain(|id| self.stamps.binary_search_by_key(&id.index, |(id, _)| id.index).is_ok());
-        draining::cover_unfenced(parts, &due);
-        draining::aside(parts, &due);
+        draining::cover_unfenced(pools, &due);
+        draining::aside(pools, memory, &due);
         self.holds.is_empty() && self.stamps.is_empty()
     }
 }

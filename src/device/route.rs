@@ -2,15 +2,16 @@
 
 use std::sync::Arc;
 
-use super::parts::{Block, Parts, Request};
-use crate::driver::{CaptureStatus, Place};
+use super::request::{Block, Request};
+use crate::driver::CaptureStatus;
 use crate::error::{Error, Result};
 use crate::heap::{Order, Placed, StreamCheck};
-use crate::order::{Capture, ResolvedStream, Stream, ThreadId};
+use crate::order::{Capture, ResolvedStream, Stream, Streams, ThreadId};
 use crate::pools::{
-    HeapGuard, HeapKey, HeapWanted, Pool, Shortcut, ShortcutCheck, ShortcutKey, Shortcuts, Visit,
+    HeapGuard, HeapKey, HeapWanted, Pool, Pools, Shortcut, ShortcutCheck, ShortcutKey, Shortcuts,
+    Visit,
 };
-use crate::units::{SizeClass, StreamHandle};
+use crate::units::{Kind, SizeClass, StreamHandle};
 
 pub struct Route<'a> {
     pool: Arc<Pool>,
@@ -41,13 +42,13 @@ impl<'a> Route<'a> {
     }
 
     /// Completes an allocation, which may be in another heap of the pool.
-    pub fn finish(&self, parts: &Parts, mut heap: HeapGuard<'_>, placed: Placed) -> Block {
+    pub fn finish(&self, pools: &Pools, mut heap: HeapGuard<'_>, placed: Placed) -> Block {
         heap.assign_stream(placed.node, &self.stream);
         if let Some(capture) = &self.graph {
             heap.notes_mut(placed.node).add_graph(capture.clone());
         }
         if placed.is_overdrawn {
-            parts.pools.heaps().cover_overdraft(heap);
+            pools.heaps().cover_overdraft(heap);
         }
         placed.block
     }
@@ -59,16 +60,25 @@ impl<'a> Route<'a> {
 }
 
 /// It also leaves the thread a shortcut, where the next such request can take one.
-pub fn route<'a>(parts: &'a Parts, shortcuts: &Shortcuts, request: &Request) -> Result<Route<'a>> {
-    route_with(parts, request, Some(shortcuts), |wanted| wanted)
+pub fn route<'a>(
+    streams: &'a Streams,
+    pools: &'a Pools,
+    shortcuts: &Shortcuts,
+    request: &Request,
+) -> Result<Route<'a>> {
+    route_with(streams, pools, request, Some(shortcuts), |wanted| wanted)
 }
 
 /// To the heap in which the request gets host pages.
-pub fn route_for_overflow<'a>(parts: &'a Parts, request: &Request) -> Result<Route<'a>> {
+pub fn route_for_overflow<'a>(
+    streams: &'a Streams,
+    pools: &'a Pools,
+    request: &Request,
+) -> Result<Route<'a>> {
     let is_small =
         |pool: &Pool| pool.strategy().need(&request.block, true).class == SizeClass::Small;
-    let is_small = is_small(&*parts.pools.choose(request.pool, request.stream)?);
-    route_with(parts, request, None, |wanted| match wanted.key {
+    let is_small = is_small(&*pools.choose(request.pool, request.stream)?);
+    route_with(streams, pools, request, None, |wanted| match wanted.key {
         HeapKey::Stream(serial) if is_small && wanted.order != Order::Graph => {
             HeapWanted { key: HeapKey::Overflow(serial), ..wanted }
         }
@@ -77,29 +87,29 @@ pub fn route_for_overflow<'a>(parts: &'a Parts, request: &Request) -> Result<Rou
 }
 
 fn route_with<'a>(
-    parts: &'a Parts,
+    streams: &'a Streams,
+    pools: &'a Pools,
     request: &Request,
     shortcuts: Option<&Shortcuts>,
     redirect: impl Fn(HeapWanted) -> HeapWanted,
 ) -> Result<Route<'a>> {
     // Read first, so that a change of routing from here on voids the shortcut.
-    let key =
-        ShortcutKey { epoch: parts.pools.epoch(), stream: request.stream, pool: request.pool };
-    let ResolvedStream { stream, status } = parts.resolve(request.stream)?;
-    if parts.memory.place() == Place::Device {
-        check_home(parts, &stream)?;
+    let key = ShortcutKey { epoch: pools.epoch(), stream: request.stream, pool: request.pool };
+    let ResolvedStream { stream, status } = streams.resolve(request.stream)?;
+    if streams.device().kind != Kind::Pinned {
+        check_home(streams, &stream)?;
     }
     let is_capturing = status == CaptureStatus::Active;
-    let mut graph = is_capturing.then(|| parts.streams.capture_of(&stream)).transpose()?;
-    let current_context = parts.driver.current_context_id();
+    let mut graph = is_capturing.then(|| streams.capture_of(&stream)).transpose()?;
+    let current_context = streams.driver().current_context_id();
     let (pool, visit, mut heap) = loop {
-        let pool = parts.pools.choose(request.pool, request.stream)?;
-        let wanted = heap_wanted(parts, &pool, &stream, status, graph.as_deref())?;
-        if let Some((visit, heap)) = parts.pools.visit(&pool, redirect(wanted)) {
+        let pool = pools.choose(request.pool, request.stream)?;
+        let wanted = heap_wanted(streams, &pool, &stream, status, graph.as_deref())?;
+        if let Some((visit, heap)) = pools.visit(&pool, redirect(wanted)) {
             break (pool, visit, heap);
         }
     };
-    if let Some(capture) = graph.take_if(|_| heap.order() == Order::Graph) {
+    if let Some(capture) = graph.take_if(|_| heap.is_for_graphs()) {
         heap.join_capture(capture);
     }
     let check = shortcut_check(heap.order_of_frees(), &stream, current_context);
@@ -114,7 +124,7 @@ fn route_with<'a>(
     }
     let is_in_order = heap.order().follows_a_stream() && status == CaptureStatus::None;
     let dead_streams_fence =
-        heap.timeline().last_fence().filter(|_| heap.may_be_a_dead_streams()).cloned();
+        heap.timeline().last_fence().filter(|_| heap.has_anonymous_stream()).cloned();
     drop(heap);
     if let Some(fence) = dead_streams_fence {
         stream.context.enter().and_then(|_entry| fence.make_stream_wait(stream.handle))?;
@@ -122,8 +132,8 @@ fn route_with<'a>(
     Ok(Route { pool, visit, stream, is_in_order, graph })
 }
 
-pub fn check_home(parts: &Parts, stream: &Stream) -> Result<()> {
-    let (home, id) = (stream.context.handle.device, parts.id);
+pub fn check_home(streams: &Streams, stream: &Stream) -> Result<()> {
+    let (home, id) = (stream.context.handle.device, streams.device());
     if home != id.index {
         return Err(Error::invalid_argument(format!("the stream is gpu:{home}'s, not {id}'s")));
     }
@@ -131,7 +141,7 @@ pub fn check_home(parts: &Parts, stream: &Stream) -> Result<()> {
 }
 
 fn heap_wanted(
-    parts: &Parts,
+    streams: &Streams,
     pool: &Pool,
     stream: &Arc<Stream>,
     status: CaptureStatus,
@@ -140,14 +150,14 @@ fn heap_wanted(
     let (handle, context) = (stream.handle, stream.context.handle);
     let is_ruined = status == CaptureStatus::Untouchable && handle != StreamHandle::LEGACY;
     // The host writes pinned memory at once, so stream order does not protect it.
-    let is_unordered = parts.memory.place() == Place::Pinned || handle == StreamHandle::NONE;
+    let is_unordered = streams.device().kind == Kind::Pinned || handle == StreamHandle::NONE;
     let thread = (handle == StreamHandle::PER_THREAD).then(ThreadId::current);
     let (key, order, stream) = if pool.is_for_graphs() && !is_unordered {
         (HeapKey::Graphs(context.id, handle, thread), Order::Graph, stream.clone())
     } else if is_unordered || is_ruined {
         let none = match handle {
             StreamHandle::NONE => stream.clone(),
-            _ => parts.streams.identify(context.device, StreamHandle::NONE)?.stream,
+            _ => streams.identify(context.device, StreamHandle::NONE)?.stream,
         };
         let order = if pool.is_for_graphs() { Order::Graph } else { Order::Completed };
         (HeapKey::Stream(none.serial), order, none)

@@ -6,25 +6,26 @@
 
 use std::sync::Arc;
 
-use super::parts::Parts;
+use super::draining;
 use super::trim::{self, Trim};
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::{Backing, Extent, OnHost, Parked, Purpose, Return};
+use crate::memory::{Backing, Extent, Memory, OnHost, Purpose, Return, Saved};
 use crate::order::Context;
 use crate::policy::tuning::SLEEPING_STRETCH;
-use crate::pools::{Anchor, HeapGuard, HeapId, Pool, PoolId};
+use crate::pools::{Anchor, HeapGuard, HeapId, Pool, PoolId, Pools};
 use crate::units::{Address, Span};
 
 /// What a change of place works with. The context is entered, and the pool's contents are locked.
 pub struct Swapper<'a> {
-    pub parts: &'a Parts,
+    pub pools: &'a Pools,
+    pub memory: &'a Memory,
     pub pool: &'a Pool,
     pub context: &'a Arc<Context>,
 }
 
 impl Swapper<'_> {
     pub fn keep_idle(&self, on_host: &OnHost) {
-        self.parts.memory.host_pages().keep_idle(self.pool.budget(), self.context, on_host.pages());
+        self.memory.host_pages().keep_idle(self.pool.budget(), self.context, on_host.pages());
     }
 
     /// Gives back device pages that have been unmapped in place.
@@ -36,15 +37,15 @@ impl Swapper<'_> {
             pool: self.pool.budget().clone(),
             context: self.context.clone(),
         });
-        self.parts.memory.finish_returns(self.parts.memory.begin_returns(returns.collect()))
+        self.memory.give_back(returns.collect())
     }
 }
 
-pub fn sleep(parts: &Parts, id: PoolId, keeps_contents: bool) -> Result<()> {
-    sleep_pool(parts, parts.pools.get(id)?, keeps_contents)?;
-    for follower in parts.pools.followers_of(id) {
+pub fn sleep(pools: &Pools, memory: &Memory, id: PoolId, keeps_contents: bool) -> Result<()> {
+    sleep_pool(pools, memory, pools.get(id)?, keeps_contents)?;
+    for follower in pools.followers_of(id) {
         // The caller did not name it, so it keeps its contents, and stays awake if it cannot sleep.
-        match sleep_pool(parts, follower, true) {
+        match sleep_pool(pools, memory, follower, true) {
             Err(error) if matches!(error.kind(), ErrorKind::OutOfMemory | ErrorKind::Driver) => {
                 return Err(error);
             }
@@ -54,15 +55,15 @@ pub fn sleep(parts: &Parts, id: PoolId, keeps_contents: bool) -> Result<()> {
     Ok(())
 }
 
-fn sleep_pool(parts: &Parts, pool: Arc<Pool>, keeps_contents: bool) -> Result<()> {
+fn sleep_pool(pools: &Pools, memory: &Memory, pool: Arc<Pool>, keeps_contents: bool) -> Result<()> {
     if !pool.strategy().has_pages() {
         return Err(Error::unsupported("only a pool with the strategy pages can sleep"));
     }
-    let was_asleep = stop_serving(parts, &pool)?;
-    let drained = parts.drain(&parts.all_contexts());
-    let emptied = drained.and_then(|()| trim::trim(parts, Some(&pool), Trim::FOR_ROOM));
+    let was_asleep = stop_serving(pools, &pool)?;
+    let drained = draining::everything(memory);
+    let emptied = drained.and_then(|()| trim::trim(pools, memory, Some(&pool), Trim::FOR_ROOM));
     let _contents = pool.lock_contents();
-    let heaps = parts.pools.with_all_heaps(&pool, |is_asleep, heaps| {
+    let heaps = pools.with_all_heaps(&pool, |is_asleep, heaps| {
         if emptied.is_err() {
             // Another thread may have put pages to sleep, or woken them, meanwhile.
             *is_asleep &= was_asleep || heaps.iter().any(|heap| heap.extents().asleep_bytes() > 0);
@@ -73,17 +74,17 @@ fn sleep_pool(parts: &Parts, pool: Arc<Pool>, keeps_contents: bool) -> Result<()
         }
         Ok(heaps.iter().map(HeapGuard::id).collect::<Vec<_>>())
     })?;
-    let context = parts.context()?;
+    let context = memory.context()?;
     let _entry = context.enter()?;
-    let swapper = Swapper { parts, pool: &pool, context: &context };
+    let swapper = Swapper { pools, memory, pool: &pool, context: &context };
     heaps.into_iter().try_for_each(|heap| sleep_heap(&swapper, heap, keeps_contents))
 }
 
 /// Refuses new requests from now on, and waits for those under way. Returns whether the pool was
 /// asleep already.
-fn stop_serving(parts: &Parts, pool: &Pool) -> Result<bool> {
+fn stop_serving(pools: &Pools, pool: &Pool) -> Result<bool> {
     let contents = pool.lock_contents();
-    let (was_asleep, heaps) = parts.pools.with_all_heaps(pool, |is_asleep, heaps| {
+    let (was_asleep, heaps) = pools.with_all_heaps(pool, |is_asleep, heaps| {
         let is_shared = |heap: &HeapGuard<'_>| {
             heap.extents().has_anchors()
                 || heap.notes().values().any(|notes| notes.export.is_some())
@@ -100,7 +101,7 @@ fn stop_serving(parts: &Parts, pool: &Pool) -> Result<bool> {
         ))
     })?;
     drop(contents);
-    heaps.into_iter().for_each(|heap| parts.pools.heaps().wait_for_visitors(heap));
+    heaps.into_iter().for_each(|heap| pools.heaps().wait_for_visitors(heap));
     Ok(was_asleep)
 }
 
@@ -133,7 +134,7 @@ impl<'a> Stretch<'a> {
 
 /// Each stretch is given up while the next is being copied, since both take about as long.
 fn sleep_heap(swapper: &Swapper<'_>, id: HeapId, keeps_contents: bool) -> Result<()> {
-    let reopen = || swapper.parts.pools.heaps().reopen(id);
+    let reopen = || swapper.pools.heaps().reopen(id);
     if !keeps_contents {
         reopen().into_iter().for_each(|mut heap| heap.forget_guards());
     }
@@ -141,57 +142,57 @@ fn sleep_heap(swapper: &Swapper<'_>, id: HeapId, keeps_contents: bool) -> Result
     loop {
         let next = reopen().filter(|_| outcome.is_ok()).and_then(|heap| Stretch::find(heap, from));
         let mut give_up_copied = || {
-            if let Some((stretch, parked)) = copied.take() {
-                outcome = outcome.clone().and(give_up(swapper, stretch, parked));
+            if let Some((stretch, saved)) = copied.take() {
+                outcome = outcome.clone().and(give_up(swapper, stretch, saved));
             }
         };
-        let parked = next.as_ref().map(|next| match keeps_contents {
-            true => park(swapper, next.span, &mut give_up_copied),
-            false => Ok(Parked::Nowhere),
+        let saved = next.as_ref().map(|next| match keeps_contents {
+            true => save(swapper, next.span, &mut give_up_copied),
+            false => Ok(Saved::Nowhere),
         });
         give_up_copied();
-        let Some((next, parked)) = next.zip(parked) else { return outcome };
+        let Some((next, saved)) = next.zip(saved) else { return outcome };
         from = next.span.end();
-        copied = Some((next, parked?));
+        copied = Some((next, saved?));
     }
 }
 
 /// Copies `span` to host pages if it can get them, else to memory that the host can swap out.
-fn park(swapper: &Swapper<'_>, span: Span, meanwhile: &mut dyn FnMut()) -> Result<Parked> {
-    let Swapper { parts, pool, context } = swapper;
-    let taken = parts.memory.host_pages().take(pool.budget(), context, Purpose::Sleep, span.len);
+fn save(swapper: &Swapper<'_>, span: Span, meanwhile: &mut dyn FnMut()) -> Result<Saved> {
+    let Swapper { memory, pool, context, .. } = swapper;
+    let taken = memory.host_pages().take(pool.budget(), context, Purpose::Sleep, span.len);
     if let Ok(on_host) = taken.map(OnHost::unmapped) {
         let transfers: Vec<_> = on_host.transfers_from(span.start).collect();
-        parts
-            .driver
+        memory
+            .driver()
             .copy_all(&transfers, meanwhile)
             .inspect_err(|_| swapper.keep_idle(&on_host))?;
-        return Ok(Parked::OnHost(on_host));
+        return Ok(Saved::OnHost(on_host));
     }
     let mut contents = Vec::new();
     contents.try_reserve_exact(span.len as usize).map_err(|_| {
         Error::new(ErrorKind::OutOfMemory, "out of host memory for the pool's contents")
     })?;
     contents.resize(span.len as usize, 0);
-    parts.driver.read(span.start, &mut contents)?;
-    Ok(Parked::Copied(Arc::new(contents)))
+    memory.driver().read(span.start, &mut contents)?;
+    Ok(Saved::Copied(Arc::new(contents)))
 }
 
 /// Replaces the stretch's pages with one extent that is asleep.
-fn give_up(swapper: &Swapper<'_>, stretch: Stretch<'_>, parked: Parked) -> Result<()> {
-    let (Swapper { parts, pool, .. }, Stretch { heap, span, extents, _anchor }) =
+fn give_up(swapper: &Swapper<'_>, stretch: Stretch<'_>, saved: Saved) -> Result<()> {
+    let (Swapper { pools, memory, pool, .. }, Stretch { heap, span, extents, _anchor }) =
         (swapper, stretch);
     let sizes = extents.iter().map(|extent| extent.span.len).collect();
-    let mut backing = Backing::Asleep(parked, sizes);
-    let _turn = parts.turns.shared();
-    let unmapped = parts.memory.unmap_in_place(pool.budget(), &extents);
+    let mut backing = Backing::Asleep(saved, sizes);
+    let _turn = pools.turn();
+    let unmapped = memory.unmap_in_place(pool.budget(), &extents);
     unmapped.inspect_err(|_| {
         backing.on_host().into_iter().for_each(|pages| swapper.keep_idle(pages))
     })?;
     if let Some(pages) = backing.on_host_mut() {
-        parts.memory.map_host_pages(span, pages);
+        memory.map_host_pages(span, pages);
     }
     let asleep = Extent { span, class: extents[0].class, backing, has_moved: false };
-    parts.pools.heaps().open(heap.index).replace_extents(span, [asleep]);
+    pools.heaps().open(heap.index).replace_extents(span, [asleep]);
     swapper.release(extents)
 }

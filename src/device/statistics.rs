@@ -1,120 +1,87 @@
 //! Reading and resetting the statistics of a device and of its private pools.
 
-use super::parts::Parts;
+use std::sync::Arc;
+
 use crate::heap::Heap;
-use crate::memory::Budget;
+use crate::memory::{Budget, Memory};
 use crate::policy::Reuse;
-use crate::pools::{Pool, PoolId};
-use crate::stats::{Account, Foreign, Gauge, Stats};
+use crate::pools::{Pool, Pools};
+use crate::stats::{Account, Book, Foreign, Gauge, Stats, Totals};
 use crate::units::{GRANULE, SizeClass};
 
 /// The count and bytes of the holes that share an extent with a block, by size class.
 type Splits = [(u64, u64); 2];
 
-/// Notes what the heaps of the device and of `pool` have off the device, since it may be a peak.
-pub fn note_overflow(parts: &Parts, pool: &Pool) {
-    sample_off_device(
-        parts,
-        parts.memory.budget(),
-        &Vec::from_iter(0..parts.pools.heaps().count()),
-    );
-    sample_off_device(parts, pool.budget(), &parts.pools.heaps_of(pool.id()));
+/// Those of a device, or of one private pool.
+pub struct Statistics<'a> {
+    pools: &'a Pools,
+    memory: &'a Memory,
+    pool: Option<&'a Pool>,
 }
 
-fn sample_off_device(parts: &Parts, budget: &Budget, indices: &[usize]) {
-    let is_devices = std::ptr::eq(budget, parts.memory.budget());
-    let foreign = if is_devices { parts.memory.host_pages().foreign_bytes() } else { 0 };
-    let (mut overflow, mut asleep) = (foreign, 0);
-    for heap in indices.iter().map(|&index| parts.pools.heaps().lock(index)) {
-        overflow += heap.extents().overflow_bytes();
-        asleep += heap.extents().asleep_bytes();
+impl<'a> Statistics<'a> {
+    /// The default pool has no figures of its own, and gives the device's.
+    pub fn of(pools: &'a Pools, memory: &'a Memory, pool: Option<&'a Pool>) -> Statistics<'a> {
+        Statistics { pools, memory, pool: pool.filter(|pool| pool.account().is_some()) }
     }
-    budget.in_book(|book| book.sample_off_device(overflow, asleep));
-}
 
-/// The bytes allocated and reserved now.
-pub fn usage(parts: &Parts) -> (u64, u64) {
-    let heaps = parts.pools.heaps();
-    heaps.account().read(
-        |index| heaps.lock(index),
-        false,
-        |totals| (totals.current(Gauge::AllocatedBytes), parts.memory.budget().reserved()),
-    )
-}
+    fn budget(&self) -> &Budget {
+        self.pool.map_or(self.memory.budget(), |pool| pool.budget())
+    }
 
-pub fn set_foreign(parts: &Parts, held: Foreign) {
-    let heaps = parts.pools.heaps();
-    let replace = || parts.memory.budget().in_book(|book| book.replace_foreign(held));
-    heaps.account().count_foreign(|index| heaps.lock(index), replace);
-}
+    fn account(&self) -> &Arc<Account> {
+        self.pool.and_then(Pool::account).unwrap_or(self.pools.heaps().account())
+    }
 
-pub fn of_device(parts: &Parts) -> Stats {
-    let heaps = parts.pools.heaps();
-    let stats = read(parts, heaps.account(), parts.memory.budget(), (0..heaps.count()).collect());
-    with_sleep_state(parts, parts.pools.default_id(), stats)
-}
+    /// Runs `act` while nothing can be counted.
+    fn at_one_moment<T>(&self, resets_peaks: bool, act: impl FnOnce(&mut Book, Totals) -> T) -> T {
+        let in_book = |totals| self.budget().in_book(|book| act(book, totals));
+        self.account().read(|index| self.pools.heaps().lock(index), resets_peaks, in_book)
+    }
 
-/// The default pool has no figures of its own, and gives the device's.
-pub fn of_pool(parts: &Parts, pool: &Pool) -> Stats {
-    match pool.account() {
-        Some(account) => {
-            let stats = read(parts, account, pool.budget(), parts.pools.heaps_of(pool.id()));
-            with_sleep_state(parts, pool.id(), stats)
+    /// Notes what the heaps have off the device, since it may be a peak.
+    pub fn sample_off_device(&self) {
+        let foreign = self.pool.map_or(self.memory.host_pages().foreign_bytes(), |_| 0);
+        let (mut overflow, mut asleep) = (foreign, 0);
+        for index in self.pools.heaps_in(self.pool) {
+            let heap = self.pools.heaps().lock(index);
+            overflow += heap.extents().overflow_bytes();
+            asleep += heap.extents().asleep_bytes();
         }
-        None => of_device(parts),
+        self.budget().in_book(|book| book.sample_off_device(overflow, asleep));
     }
-}
 
-fn with_sleep_state(parts: &Parts, pool: PoolId, mut stats: Stats) -> Stats {
-    stats.is_asleep = parts.pools.with_sleep_state(pool, |is_asleep| is_asleep);
-    stats
-}
-
-fn read(parts: &Parts, account: &Account, budget: &Budget, indices: Vec<usize>) -> Stats {
-    let heaps = parts.pools.heaps();
-    sample_off_device(parts, budget, &indices);
-    let mut splits = Splits::default();
-    indices.into_iter().for_each(|index| add_splits(&heaps.lock(index), &mut splits));
-    let mut stats = account.read(
-        |index| heaps.lock(index),
-        false,
-        |totals| {
-            budget.in_book(|book| {
-                book.sample_splits(splits);
-                book.read(&totals)
-            })
-        },
-    );
-    (stats.initialized, stats.limit_bytes) = (true, budget.limit());
-    stats
-}
-
-/// Resets the figures of the device and of its pools.
-pub fn reset(parts: &Parts, peaks: bool, sums: bool) {
-    let heaps = parts.pools.heaps();
-    let all = Vec::from_iter(0..heaps.count());
-    reset_account(parts, (heaps.account(), parts.memory.budget()), &all, peaks, sums);
-    for pool in parts.pools.all().iter().filter(|pool| pool.account().is_some()) {
-        reset_pool(parts, pool, peaks, sums);
+    /// The bytes allocated and reserved now.
+    pub fn usage(&self) -> (u64, u64) {
+        self.at_one_moment(false, |book, totals| {
+            (totals.current(Gauge::AllocatedBytes), book.reserved())
+        })
     }
-}
 
-/// The default pool's figures are the device's.
-pub fn reset_pool(parts: &Parts, pool: &Pool, peaks: bool, sums: bool) {
-    let Some(account) = pool.account() else { return reset(parts, peaks, sums) };
-    reset_account(parts, (account, pool.budget()), &parts.pools.heaps_of(pool.id()), peaks, sums);
-}
+    pub fn set_foreign(&self, held: Foreign) {
+        let replace = || self.budget().in_book(|book| book.replace_foreign(held));
+        self.account().count_foreign(|index| self.pools.heaps().lock(index), replace);
+    }
 
-fn reset_account(
-    parts: &Parts,
-    (account, budget): (&Account, &Budget),
-    indices: &[usize],
-    peaks: bool,
-    sums: bool,
-) {
-    sample_off_device(parts, budget, indices);
-    let reset_book = |totals| {
-        budget.in_book(|book| {
+    pub fn read(&self) -> Stats {
+        self.sample_off_device();
+        let mut splits = Splits::default();
+        for index in self.pools.heaps_in(self.pool) {
+            add_splits(&self.pools.heaps().lock(index), &mut splits);
+        }
+        let mut stats = self.at_one_moment(false, |book, totals| {
+            book.sample_splits(splits);
+            book.read(&totals)
+        });
+        (stats.initialized, stats.limit_bytes) = (true, self.budget().limit());
+        stats.is_asleep = self.pools.is_asleep(self.pool.map_or(self.pools.default_id(), Pool::id));
+        stats
+    }
+
+    /// A device's reset covers its pools too.
+    pub fn reset(&self, peaks: bool, sums: bool) {
+        self.sample_off_device();
+        self.at_one_moment(peaks, |book, totals| {
             if peaks {
                 book.reset_peaks();
             }
@@ -122,8 +89,11 @@ fn reset_account(
                 book.reset_totals(totals);
             }
         });
-    };
-    account.read(|index| parts.pools.heaps().lock(index), peaks, reset_book);
+        let covered = if self.pool.is_none() { self.pools.all() } else { Vec::new() };
+        for pool in covered.iter().filter(|pool| pool.account().is_some()) {
+            Statistics::of(self.pools, self.memory, Some(pool)).reset(peaks, sums);
+        }
+    }
 }
 
 /// A small block that was kept whole counts as one hole.

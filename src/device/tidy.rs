@@ -2,92 +2,98 @@
 //! heaps that are no longer needed.
 
 use super::fencing::{self, Poll};
-use super::parts::{Parts, Turn};
-use super::returning::{passed_leftovers, returned};
+use super::returning::{passed_leftovers, take_everything};
+use super::{draining, graphs};
 use crate::error::Result;
 use crate::heap::Order;
-use crate::memory::Return;
-use crate::order::Hold;
-use crate::policy::tuning::HEAPS_TIDIED;
+use crate::memory::{Memory, Return};
+use crate::policy::tuning::HEAPS_IN_A_CALL;
+use crate::pools::{Pools, Turn};
 use crate::units::Span;
 
 /// Tidies the few heaps that have waited longest for it, and returns them. The caller holds no turn.
-pub fn some_heaps(parts: &Parts) -> Vec<usize> {
-    bury_dead_contexts(parts);
-    let untidy = parts.pools.heaps().take_untidy(HEAPS_TIDIED);
-    // What the driver refuses is offered again at the next trim.
-    let _ = heaps(parts, &untidy, Poll::Quick);
+pub fn some_heaps(pools: &Pools, memory: &Memory) -> Vec<usize> {
+    bury_dead_contexts(pools, memory);
+    let untidy = pools.heaps().take_untidy(HEAPS_IN_A_CALL);
+    heaps(pools, memory, &untidy, Poll::Quick);
     untidy
 }
 
-/// The caller holds no turn.
-pub fn heaps(parts: &Parts, indices: &[usize], poll: Poll) -> Result<()> {
-    if indices.is_empty() {
-        return Ok(());
+/// The caller holds no turn. What the driver refuses is offered again at the next trim.
+pub fn heaps(pools: &Pools, memory: &Memory, indices: &[usize], poll: Poll) {
+    if !indices.is_empty() {
+        let turn = pools.turn();
+        let returns = indices.iter().flat_map(|&index| one_heap(pools, memory, &turn, index, poll));
+        let returns = returns.collect();
+        let _ = memory.give_back_after(turn, returns);
     }
-    let turn = parts.turns.shared();
-    let returns = indices.iter().flat_map(|&index| one_heap(parts, &turn, index, poll));
-    let batch = parts.memory.begin_returns(returns.collect());
-    drop(turn);
-    parts.memory.finish_returns(batch)
 }
 
-fn one_heap(parts: &Parts, turn: &Turn<'_>, index: usize, poll: Poll) -> Vec<Return> {
-    fencing::poll_pending(parts, index, poll);
-    if poll == Poll::Thorough || !parts.pools.heaps().lock(index).leftovers().is_empty() {
-        fencing::poll_timeline(parts, index);
+fn one_heap(
+    pools: &Pools,
+    memory: &Memory,
+    turn: &Turn<'_>,
+    index: usize,
+    poll: Poll,
+) -> Vec<Return> {
+    fencing::poll_pending(pools, index, poll);
+    if poll == Poll::Thorough || !pools.heaps().lock(index).leftovers().is_empty() {
+        fencing::poll_timeline(pools, index);
     }
-    let mut heap = parts.pools.heaps().open(index);
-    heap.drop_ended_captures();
-    let (pool, order) = (heap.pool(), heap.order());
-    let has_lost_stream = match order {
-        Order::Graph if !heap.captures().is_empty() || heap.has_visitors() => false,
-        Order::Graph => !heap.is_pinned_by_its_pool(),
-        Order::Orphan | Order::Vacant => false,
-        Order::Attached { .. } | Order::Plain | Order::Completed => pool.is_released(),
-    };
-    if has_lost_stream {
+    let mut heap = pools.heaps().open(index);
+    let is_served = heap.order().follows_a_stream() || heap.order() == Order::Completed;
+    if heap.is_for_graphs() {
+        graphs::let_go_if_ended(&mut heap);
+    } else if is_served && heap.pool().is_released() {
         heap.close(Order::Orphan);
-    }
-    // A capture kept these frees from being fenced, and the stream may be gone by now.
-    if has_lost_stream && order == Order::Graph && heap.stream().announces_captures().is_none() {
-        let drain = Hold::until_drained(&heap.stream().context);
-        heap.timeline_mut().close(drain);
     }
     if heap.order() == Order::Orphan {
         heap.shed_overflow(Span::EVERYTHING);
     }
-    let returns = passed_leftovers(parts, turn, &mut heap);
+    let returns = passed_leftovers(memory, turn, &mut heap);
     let is_spent = heap.is_spent();
     drop(heap);
     if is_spent {
-        parts.pools.vacate(index);
+        pools.vacate(index);
     }
     returns
 }
 
 /// A context that has died took with it all queued work, graphs and plain allocations.
-pub fn bury_dead_contexts(parts: &Parts) {
-    let mut dead = parts.pools.contexts();
+pub fn bury_dead_contexts(pools: &Pools, memory: &Memory) {
+    let mut dead = pools.contexts();
     dead.retain(|context| !context.is_alive());
     if dead.is_empty() {
         return;
     }
-    parts.pools.forget_contexts(&dead);
-    let turn = parts.turns.shared();
+    pools.forget_contexts(&dead);
+    let turn = pools.turn();
     let mut returns = Vec::new();
-    for mut heap in parts.pools.heaps().each() {
+    for mut heap in pools.heaps().each() {
         if heap.order() != Order::Vacant && heap.stream().context.is_known_dead() {
             heap.abandon_work();
             heap.close(Order::Orphan);
             if !heap.strategy().has_pages() {
-                let extents = heap.remove_everything();
-                returns.extend(extents.into_iter().map(|extent| returned(parts, &heap, extent)));
+                returns.extend(take_everything(memory, &mut heap));
             }
         }
     }
-    let batch = parts.memory.begin_returns(returns);
-    drop(turn);
     // Only the books change, so nothing can be refused.
-    let _ = parts.memory.finish_returns(batch);
+    let _ = memory.give_back_after(turn, returns);
+}
+
+/// Waits for the device, then gives back all memory and addresses, under live blocks too.
+pub fn dismantle(pools: &Pools, memory: &Memory) -> Result<()> {
+    draining::contexts(memory, &pools.contexts())?;
+    let turn = pools.turn_alone();
+    let mut returns = Vec::new();
+    for mut heap in pools.heaps().each() {
+        heap.abandon_work();
+        returns.extend(passed_leftovers(memory, &turn, &mut heap));
+        returns.extend(take_everything(memory, &mut heap));
+    }
+    drop(turn);
+    memory.retry_refused()?;
+    memory.give_back(returns)?;
+    memory.close()
 }

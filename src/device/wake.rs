@@ -3,14 +3,14 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::parts::Parts;
+use super::draining;
 use super::sleep::Swapper;
 use super::trim::{self, Trim};
 use crate::driver::Transfer;
 use crate::error::{Error, Result};
 use crate::heap::Order;
-use crate::memory::{Backing, Extent, Parked};
-use crate::pools::{HeapGuard, HeapId, Pool, PoolId};
+use crate::memory::{Backing, Extent, Memory, Saved};
+use crate::pools::{HeapGuard, HeapId, Pool, PoolId, Pools};
 use crate::units::{Address, GRANULE, Size, Span};
 
 /// What one pass over a pool swaps.
@@ -23,61 +23,61 @@ enum Pass {
     Overflowed,
 }
 
-pub fn wake(parts: &Parts, id: PoolId) -> Result<()> {
-    let leader = parts.pools.get(id)?;
-    wake_pools(parts, &[vec![leader], parts.pools.followers_of(id)].concat())
+pub fn wake(pools: &Pools, memory: &Memory, id: PoolId) -> Result<()> {
+    let leader = pools.get(id)?;
+    wake_pools(pools, memory, &[vec![leader], pools.followers_of(id)].concat())
 }
 
 /// What sleeps comes first, since a pool serves no request until all of that is back.
-pub fn wake_pools(parts: &Parts, pools: &[Arc<Pool>]) -> Result<()> {
+pub fn wake_pools(pools: &Pools, memory: &Memory, woken: &[Arc<Pool>]) -> Result<()> {
     let is_on_host = |extent: &Extent| extent.backing.on_host().is_some();
     // Kernels may be using host pages.
-    if pools.iter().any(|pool| has_extent(parts, pool, is_on_host)) {
-        parts.drain(&parts.all_contexts())?;
+    if woken.iter().any(|pool| has_extent(pools, pool, is_on_host)) {
+        draining::everything(memory)?;
     }
-    for pool in pools {
-        swap_making_room(parts, pool, Pass::UsedAsleep)?;
-        if has_extent(parts, pool, Extent::is_asleep) {
-            trim::trim(parts, Some(pool), Trim::FOR_ROOM)?;
+    for pool in woken {
+        swap_making_room(pools, memory, pool, Pass::UsedAsleep)?;
+        if has_extent(pools, pool, Extent::is_asleep) {
+            trim::trim(pools, memory, Some(pool), Trim::FOR_ROOM)?;
         }
-        swap_making_room(parts, pool, Pass::AllAsleep)?;
+        swap_making_room(pools, memory, pool, Pass::AllAsleep)?;
     }
-    pools.iter().try_for_each(|pool| swap_making_room(parts, pool, Pass::Overflowed))
+    woken.iter().try_for_each(|pool| swap_making_room(pools, memory, pool, Pass::Overflowed))
 }
 
-fn has_extent(parts: &Parts, pool: &Pool, is_wanted: impl Fn(&Extent) -> bool) -> bool {
-    parts.pools.with_all_heaps(pool, |_, heaps| {
+fn has_extent(pools: &Pools, pool: &Pool, is_wanted: impl Fn(&Extent) -> bool) -> bool {
+    pools.with_all_heaps(pool, |_, heaps| {
         heaps.iter().any(|heap| heap.extents().iter().any(&is_wanted))
     })
 }
 
-fn swap_making_room(parts: &Parts, pool: &Pool, pass: Pass) -> Result<()> {
-    match swap_all(parts, pool, pass) {
+fn swap_making_room(pools: &Pools, memory: &Memory, pool: &Pool, pass: Pass) -> Result<()> {
+    match swap_all(pools, memory, pool, pass) {
         Err(error) if error.is_out_of_memory() => {
-            trim::trim(parts, None, Trim::FOR_ROOM)?;
-            swap_all(parts, pool, pass)
+            trim::trim(pools, memory, None, Trim::FOR_ROOM)?;
+            swap_all(pools, memory, pool, pass)
         }
         outcome => outcome,
     }
 }
 
-fn swap_all(parts: &Parts, pool: &Pool, pass: Pass) -> Result<()> {
-    let context = parts.context()?;
+fn swap_all(pools: &Pools, memory: &Memory, pool: &Pool, pass: Pass) -> Result<()> {
+    let context = memory.context()?;
     let _entry = context.enter()?;
     let _contents = pool.lock_contents();
     let find = if pass == Pass::Overflowed { overflowed_in } else { asleep_in };
-    let extents: Vec<(HeapId, Span)> = parts.pools.with_all_heaps(pool, |_, heaps| {
+    let extents: Vec<(HeapId, Span)> = pools.with_all_heaps(pool, |_, heaps| {
         let of_heap = |heap| find(heap).into_iter().map(move |span| (HeapGuard::id(heap), span));
         heaps.iter().flat_map(of_heap).collect()
     });
-    let swapper = Swapper { parts, pool, context: &context };
+    let swapper = Swapper { pools, memory, pool, context: &context };
     let mut left: u64 = extents.iter().map(|(_, span)| span.len).sum();
     for (heap, span) in extents {
         swap(&swapper, heap, span, pass).map_err(|cause| explained(&cause, pass, Size(left)))?;
         left -= span.len;
     }
     if pass == Pass::AllAsleep {
-        parts.pools.with_all_heaps(pool, |is_asleep, _| *is_asleep = false);
+        pools.with_all_heaps(pool, |is_asleep, _| *is_asleep = false);
     }
     Ok(())
 }
@@ -113,11 +113,11 @@ fn overflowed_in(heap: &HeapGuard<'_>) -> Vec<Span> {
 /// Swaps the extent at `span`, unless a trim has taken it already. It waits for a copy, so it has no
 /// turn: the anchor keeps the extent in its heap, and the lock on the contents keeps peers out.
 fn swap(swapper: &Swapper<'_>, id: HeapId, span: Span, pass: Pass) -> Result<()> {
-    let heaps = swapper.parts.pools.heaps();
+    let heaps = swapper.pools.heaps();
     let Some(heap) = heaps.reopen(id) else { return Ok(()) };
     let found = heap.extents().within(span).find(|extent| !extent.backing.is_on_device());
     let Some(mut old) = found.filter(|extent| extent.span == span).cloned() else { return Ok(()) };
-    let may_skip = pass == Pass::UsedAsleep && heap.order() != Order::Graph;
+    let may_skip = pass == Pass::UsedAsleep && !heap.is_for_graphs();
     let holes = heap.ranges().holes(old.class, GRANULE).map(|hole| heap.ranges()[hole].span());
     let holes: Vec<Span> = holes.filter(|hole| may_skip && hole.overlaps(span)).collect();
     let (unused, used): (Vec<Span>, Vec<Span>) = pages_of(&old).into_iter().partition(|&page| {
@@ -132,7 +132,7 @@ fn swap(swapper: &Swapper<'_>, id: HeapId, span: Span, pass: Pass) -> Result<()>
             let empty = unused.into_iter().map(|span| Extent {
                 span,
                 class: old.class,
-                backing: Backing::Asleep(Parked::Nowhere, vec![span.len]),
+                backing: Backing::Asleep(Saved::Nowhere, vec![span.len]),
                 has_moved: false,
             });
             heaps.open(id.index).replace_extents(span, awake.into_iter().chain(empty));
@@ -158,11 +158,11 @@ fn pages_of(extent: &Extent) -> Vec<Span> {
 /// Device pages at `pages`, with the contents that `old` has there. If it fails, `old` is mapped
 /// again.
 fn refill(swapper: &Swapper<'_>, old: &mut Extent, pages: &[Span]) -> Result<Vec<Extent>> {
-    let (memory, pool, mut awake) = (&swapper.parts.memory, swapper.pool.budget(), Vec::new());
+    let (memory, pool, mut awake) = (swapper.memory, swapper.pool.budget(), Vec::new());
     let filled = pages.chunk_by(|below, above| below.end() == above.start).try_for_each(|run| {
         let sizes: Vec<u64> = run.iter().map(|page| page.len).collect();
         awake.extend(memory.map_pages_over(pool, old, run[0].start, &sizes)?);
-        copy_back(swapper.parts, old, Span { start: run[0].start, len: sizes.iter().sum() })
+        copy_back(swapper.memory, old, Span { start: run[0].start, len: sizes.iter().sum() })
     });
     let Err(error) = filled else { return Ok(awake) };
     // The first failure is the one to report.
@@ -175,10 +175,10 @@ fn refill(swapper: &Swapper<'_>, old: &mut Extent, pages: &[Span]) -> Result<Vec
 }
 
 /// Fills `span`, a part of `old` that has device pages now.
-fn copy_back(parts: &Parts, old: &Extent, span: Span) -> Result<()> {
-    if let Backing::Asleep(Parked::Copied(bytes), _) = &old.backing {
+fn copy_back(memory: &Memory, old: &Extent, span: Span) -> Result<()> {
+    if let Backing::Asleep(Saved::Copied(bytes), _) = &old.backing {
         let offset = (span.start - old.span.start) as usize;
-        return parts.driver.write(span.start, &bytes[offset..][..span.len as usize]);
+        return memory.driver().write(span.start, &bytes[offset..][..span.len as usize]);
     }
     let Some(on_host) = old.backing.on_host() else { return Ok(()) };
     let back = |Transfer { from, to, len }| {
@@ -187,5 +187,5 @@ fn copy_back(parts: &Parts, old: &Extent, span: Span) -> Result<()> {
     };
     let transfers: Vec<Transfer> =
         on_host.transfers_from(old.span.start).filter_map(back).collect();
-    parts.driver.copy_all(&transfers, &mut || ())
+    memory.driver().copy_all(&transfers, &mut || ())
 }

@@ -11,7 +11,7 @@ use super::types::{
     vralloc_device, vralloc_pool, vralloc_request, vralloc_status,
 };
 use crate::allocator::Placement;
-use crate::device::{Block, Device, FreeOrder, Keep, Patience, PoolChoice, Trim};
+use crate::device::{Block, Device, FreeOrder, Keep, Occasion, PoolChoice, Trim};
 use crate::error::{Error, Result, unless_exiting};
 
 #[inline(always)]
@@ -168,13 +168,13 @@ pub extern "C" fn vralloc_trim_with(
 fn read_trim(keep_bytes: u64, flags: u32) -> Result<Trim> {
     let waits = VRALLOC_TRIM_WAIT | VRALLOC_TRIM_NO_WAIT;
     check_flags(flags, waits | VRALLOC_TRIM_KEEP_HOST_PAGES | VRALLOC_TRIM_AT_LEAST)?;
-    let patience = match flags & waits {
-        0 => Patience::USUAL,
-        VRALLOC_TRIM_WAIT => Patience::ENDLESS,
-        VRALLOC_TRIM_NO_WAIT => Patience::FOR_FINISHED_WORK,
+    let occasion = match flags & waits {
+        0 => Occasion::Asked,
+        VRALLOC_TRIM_WAIT => Occasion::AskedToWait,
+        VRALLOC_TRIM_NO_WAIT => Occasion::WorkFinished,
         _ => return Err(Error::invalid_argument("a trim cannot both wait and not wait")),
     };
     let keep = if flags & VRALLOC_TRIM_AT_LEAST == 0 { Keep::AtMost } else { Keep::AtLeast };
     let keeps_host_pages = flags & VRALLOC_TRIM_KEEP_HOST_PAGES != 0;
-    Ok(Trim { keep: keep(keep_bytes), patience, keeps_host_pages })
+    Ok(Trim { keep: keep(keep_bytes), occasion, keeps_host_pages })
 }

@@ -9,7 +9,7 @@ use super::stats::what_to_reset;
 use super::status::{call, let_go};
 use super::types::{vralloc_device, vralloc_pool, vralloc_stats, vralloc_status};
 use crate::allocator::Allocator;
-use crate::device::{Device, Keep, Patience, PoolId, Trim};
+use crate::device::{Device, Keep, Occasion, PoolId, Trim};
 use crate::error::{Result, unless_exiting};
 
 /// The pool is shared by graphs that are never replayed at the same time. Its blocks are reused in
@@ -101,8 +101,8 @@ pub extern "C" fn vralloc_pool_trim_finished(
     pool: vralloc_pool,
     keep_bytes: usize,
 ) -> vralloc_status {
-    let (keep, patience) = (Keep::AtMost(keep_bytes as u64), Patience::FOR_FINISHED_WORK);
-    let_go(|allocator| trim_pool(allocator, pool, Trim { keep, patience, keeps_host_pages: true }))
+    let (keep, occasion) = (Keep::AtMost(keep_bytes as u64), Occasion::WorkFinished);
+    let_go(|allocator| trim_pool(allocator, pool, Trim { keep, occasion, keeps_host_pages: true }))
 }
 
 pub(super) fn trim_pool(allocator: &Allocator, pool: vralloc_pool, trim: Trim) -> Result<()> {

@@ -73,7 +73,9 @@ pub unsafe extern "C" fn vralloc_ranges_visit(
 pub extern "C" fn vralloc_anchor_add(ptr: *mut c_void, bytes: usize) -> vralloc_status {
     let span = Span { start: address(ptr), len: bytes as u64 };
     call(|allocator| {
-        allocator.owner(span.start).and_then(|(device, heap)| device.add_anchor(heap, span))
+        allocator
+            .owner(span.start)
+            .and_then(|(device, heap)| device.sharing().add_anchor(heap, span))
     })
 }
 
@@ -82,6 +84,8 @@ pub extern "C" fn vralloc_anchor_add(ptr: *mut c_void, bytes: usize) -> vralloc_
 pub extern "C" fn vralloc_anchor_remove(ptr: *mut c_void, bytes: usize) -> vralloc_status {
     let span = Span { start: address(ptr), len: bytes as u64 };
     let_go(|allocator| {
-        allocator.owner(span.start).and_then(|(device, heap)| device.remove_anchor(heap, span))
+        allocator
+            .owner(span.start)
+            .and_then(|(device, heap)| device.sharing().remove_anchor(heap, span))
     })
 }

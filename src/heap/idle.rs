@@ -33,8 +33,8 @@ pub struct Idle {
     pub readiness: Readiness,
     /// More of the same hole may be found once this is gone.
     pub is_partial: bool,
+    pub class: SizeClass,
     node: NodeId,
-    class: SizeClass,
     stamp: Stamp,
     pending_serial: Option<u64>,
     looker: Looker,
@@ -68,7 +68,7 @@ impl Idle {
     ) -> impl Iterator<Item = Idle> {
         let (shortest, holes) = (Idle::shortest_in(heap), holes.map(|node| (node, None)));
         let pending = heap.pending().iter().map(|entry| (entry.node, Some(entry)));
-        let candidates = holes.chain(pending).take_while(|_| heap.order() != Order::Graph);
+        let candidates = holes.chain(pending).take_while(|_| !heap.is_for_graphs());
         candidates.filter_map(move |(id, entry)| {
             let (node, extents) = (&heap.ranges()[id], heap.extents());
             if node.class != class || node.len < shortest {
@@ -153,7 +153,7 @@ fn looks_inside(heap: &Heap, stamp: Stamp, looker: Looker) -> bool {
     match (looker, heap.timeline().readiness(stamp)) {
         (Looker::OwnStream, _) | (_, Readiness::Ready) => false,
         (Looker::OtherStream, readiness) => {
-            readiness >= Readiness::Unfenced && heap.order() == Order::Plain
+            readiness >= Readiness::Unfenced && heap.order() == Order::Ordinary
         }
         (Looker::Driver, _) => true,
     }

@@ -10,7 +10,7 @@ pub enum Order {
     /// At once, by its stream, which can be fenced later.
     Attached { announces_captures: bool },
     /// At once, by its stream, which can be fenced only in a call that names it.
-    Plain,
+    Ordinary,
     /// By anyone: a range becomes a hole only when the device has finished with it.
     Completed,
     /// By its captures alone. Its pages stay where they are while a graph may replay.
@@ -27,7 +27,7 @@ pub enum FreeOrder {
     /// That of the allocating stream.
     Allocating,
     /// The same, as a framework's own cache would have it: the free makes no barrier, and does not
-    /// touch a plain stream, which may be gone.
+    /// touch an ordinary stream, which may be gone.
     Cached,
     On(StreamHandle),
     /// None.
@@ -53,7 +53,7 @@ impl FreeOrder {
     }
 }
 
-/// A question for the driver, which is asked under no lock.
+/// A question that the driver answers in about 10 ns.
 #[derive(Clone, Copy, Debug)]
 pub enum StreamCheck {
     None,
@@ -80,11 +80,11 @@ impl Order {
     /// The order of a heap that follows `stream`.
     pub fn of(stream: &Stream) -> Order {
         let attached = |announces_captures| Order::Attached { announces_captures };
-        stream.announces_captures().map_or(Order::Plain, attached)
+        stream.announces_captures().map_or(Order::Ordinary, attached)
     }
 
     pub fn follows_a_stream(self) -> bool {
-        matches!(self, Order::Attached { .. } | Order::Plain)
+        matches!(self, Order::Attached { .. } | Order::Ordinary)
     }
 
     /// What shows that a free is in the order of `stream`, the heap's own. `None` if nothing can.
@@ -111,12 +111,12 @@ impl Order {
                 Some(StreamCheck::None)
             }
             Order::Attached { .. } => Some(StreamCheck::NotCapturing),
-            Order::Plain if !stream.is_reachable() || free.spares(stream) => None,
+            Order::Ordinary if !stream.is_reachable() || free.spares(stream) => None,
             // The handle may by now name a newer stream, or that of another context.
-            Order::Plain if is_named || stream.handle == StreamHandle::PER_THREAD => {
+            Order::Ordinary if is_named || stream.handle == StreamHandle::PER_THREAD => {
                 stream.id.map(StreamCheck::SameStream)
             }
-            Order::Plain => Some(StreamCheck::NotCapturing),
+            Order::Ordinary => Some(StreamCheck::NotCapturing),
             Order::Completed | Order::Graph | Order::Orphan | Order::Vacant => None,
         }
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::order::{Fence, Hold};
 use crate::policy::Readiness;
-use crate::policy::tuning::FIRST_PENDING_POLL;
+use crate::policy::tuning::FENCES_IN_A_POLL;
 use crate::range::NodeId;
 
 pub struct Pending {
@@ -34,7 +34,7 @@ pub struct PendingList {
     entries: VecDeque<Pending>,
     frees: u64,
     /// The entries' lengths, by readiness.
-    bytes: [u64; Readiness::Parked as usize + 1],
+    bytes: [u64; Readiness::InGraph as usize + 1],
     len_after_collecting: usize,
 }
 
@@ -43,7 +43,7 @@ impl PendingList {
     pub(super) fn push(&mut self, node: NodeId, len: u64, holds: Vec<Hold>) -> bool {
         self.frees += 1;
         self.insert(Pending { serial: self.frees, node, len, holds, is_active: true });
-        self.entries.len() >= FIRST_PENDING_POLL.max(2 * self.len_after_collecting)
+        self.entries.len() >= FENCES_IN_A_POLL.max(2 * self.len_after_collecting)
     }
 
     pub(super) fn insert(&mut self, entry: Pending) {
@@ -108,7 +108,7 @@ impl PendingList {
     /// The holds that will end without a graph being destroyed.
     pub fn passing_holds(&self) -> impl Iterator<Item = &Hold> {
         self.iter()
-            .filter(|entry| entry.readiness() != Readiness::Parked)
+            .filter(|entry| entry.readiness() != Readiness::InGraph)
             .flat_map(|entry| &entry.holds)
     }
 }

@@ -54,7 +54,7 @@ impl Heap {
     pub fn new(stream: Arc<Stream>, order: Order, strategy: Strategy, counts: Counts) -> Heap {
         Heap {
             order,
-            fence_schedule: FenceSchedule::new(order == Order::Plain),
+            fence_schedule: FenceSchedule::new(order == Order::Ordinary),
             stream,
             ranges: Ranges::new(strategy.has_pages()),
             strategy,
@@ -82,6 +82,12 @@ impl Heap {
     #[inline(always)]
     pub fn stream(&self) -> &Arc<Stream> {
         &self.stream
+    }
+
+    /// Whether graphs keep its memory in place, and to itself.
+    #[inline(always)]
+    pub fn is_for_graphs(&self) -> bool {
+        self.order == Order::Graph
     }
 
     pub fn strategy(&self) -> &Strategy {
@@ -146,7 +152,7 @@ impl Heap {
 
     pub fn set_order(&mut self, order: Order) {
         self.order = order;
-        self.fence_schedule = FenceSchedule::new(order == Order::Plain);
+        self.fence_schedule = FenceSchedule::new(order == Order::Ordinary);
     }
 
     pub fn has_older_blocks(&self) -> bool {
@@ -295,26 +301,18 @@ impl Heap {
         })
     }
 
-    /// Whether a [`Heap::usual_block`] is still one, after the heap has been unlocked.
-    #[inline(always)]
-    pub fn is_still_usual(&self, block: NodeId, address: Address) -> bool {
-        self.ranges.get(block).is_some_and(|node| {
-            node.state == State::Live
-                && node.start == address
-                && !node.marked
-                && node.label.stream == self.stream.serial
-        })
-    }
-
     /// Whether the free of `block` on the heap's stream should record a fence.
     #[inline(always)]
     pub fn needs_fence(&self, block: NodeId, has_siblings: impl FnOnce() -> bool) -> bool {
         let node = &self.ranges[block];
-        self.fence_schedule.is_due(node.len, self.counts.live_bytes(), self.order == Order::Plain)
-            || self.may_be_a_dead_streams()
+        self.fence_schedule.is_due(
+            node.len,
+            self.counts.live_bytes(),
+            self.order == Order::Ordinary,
+        ) || self.has_anonymous_stream()
             || (node.class == SizeClass::Large
                 && has_siblings()
-                && self.order != Order::Graph
+                && !self.is_for_graphs()
                 && is_worth_a_fence(node.len, || self.ranges.merged_len(block)))
     }
 
@@ -382,7 +380,7 @@ impl Heap {
     /// Moves the overflow pages under `span` that lie in holes to the leftovers. This follows each
     /// free at once, so that no later block lands on them. Graphs keep theirs.
     pub fn shed_overflow(&mut self, span: Span) {
-        if self.extents.overflow_bytes() == 0 || self.order == Order::Graph {
+        if self.extents.overflow_bytes() == 0 || self.is_for_graphs() {
             return;
         }
         let pages = self.extents.under(span).filter(|extent| extent.is_overflow());
@@ -418,19 +416,19 @@ impl Heap {
     pub fn plan_prompt_fence(&mut self) -> PlannedFence {
         self.fence_schedule.note_fence();
         self.timeline.stamp();
-        self.timeline.plan_fence(true, self.may_be_a_dead_streams())
+        self.timeline.plan_fence(true, self.has_anonymous_stream())
     }
 
     /// Plans a fence for the frees that have none, if there are any.
     pub fn plan_late_fence(&mut self) -> Option<PlannedFence> {
-        let follows_last = self.may_be_a_dead_streams();
+        let follows_last = self.has_anonymous_stream();
         self.timeline.has_unfenced().then(|| self.timeline.plan_fence(false, follows_last))
     }
 
-    /// With no id, its fences may be those of a destroyed stream that had the same handle.
+    /// Its stream has no id, so its fences may be those of a destroyed stream that had the same handle.
     #[inline(always)]
-    pub fn may_be_a_dead_streams(&self) -> bool {
-        self.order == Order::Plain
+    pub fn has_anonymous_stream(&self) -> bool {
+        self.order == Order::Ordinary
             && self.stream.id.is_none()
             && self.stream.handle != StreamHandle::LEGACY
     }
@@ -494,7 +492,7 @@ impl Heap {
     pub(super) fn cut_out(&mut self, node: NodeId, serial: Option<u64>, span: Span) -> Vec<Extent> {
         let pending = serial.and_then(|serial| self.remove_pending(serial, node));
         if pending.is_none() {
-            self.ranges.hold(node);
+            self.ranges.set_aside(node);
         }
         for node in self.ranges.cut(node, span) {
             match &pending {
@@ -510,7 +508,7 @@ impl Heap {
 
     /// Keeps a hole from being used or merged until [`Heap::put_back`].
     pub fn set_aside(&mut self, hole: NodeId) {
-        self.ranges.hold(hole);
+        self.ranges.set_aside(hole);
     }
 
     pub fn put_back(&mut self, hole: NodeId) {

@@ -16,7 +16,7 @@ pub fn validate(heap: &Heap) -> Result<(), &'static str> {
         bytes += node.len - bare;
         let under: u64 = extents.under(node.span()).map(|extent| extent.span.len).sum();
         check(under >= node.len - bare, "every range has memory under it")?;
-        held += if node.state == State::Held { node.len } else { 0 };
+        held += if node.state == State::Aside { node.len } else { 0 };
         if node.state == State::Live {
             live += node.len;
             check(heap.stream_of(id).serial == node.label.stream, "a block's stream is known")?;

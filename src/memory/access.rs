@@ -6,12 +6,11 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::ContextSource;
 use super::mapping::{Page, map_side_by_side};
 use crate::driver::Driver;
 use crate::driver::system::warn;
 use crate::error::Result;
-use crate::order::Context;
+use crate::order::{Context, Streams};
 use crate::sync::Mutex;
 use crate::units::{Address, DeviceId, Span};
 
@@ -78,13 +77,14 @@ impl Access {
     }
 
     /// Opens the `mapped` pages, the imports and all future pages to `gpu`.
-    pub(super) fn add_gpu(&self, gpu: u32, mapped: &[Span], context: &ContextSource) -> Result<()> {
+    pub(super) fn add_gpu(&self, gpu: u32, mapped: &[Span], streams: &Streams) -> Result<()> {
         let imports = self.imports.lock();
         if self.gpus.lock().contains(&gpu) {
             return Ok(());
         }
         // A device that has no pages may have no context either, and gets none for this.
-        let context = (!mapped.is_empty() || !imports.is_empty()).then(context).transpose()?;
+        let has_pages = !mapped.is_empty() || !imports.is_empty();
+        let context = has_pages.then(|| streams.own_context()).transpose()?;
         let _entry = context.as_deref().map(Context::enter).transpose()?;
         for &span in mapped {
             self.driver.grant_access(span, &[self.device.index, gpu])?;

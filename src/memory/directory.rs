@@ -17,18 +17,18 @@ const HEAP_BITS: u32 = 24;
 
 type Leaf = [AtomicU32; LEAF_GRANULES];
 
-/// A heap, by its device's slot and its index there. Never zero.
+/// A heap, by its device's number and its index there. Never zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Owner(u32);
 
 impl Owner {
-    pub fn new(device_slot: usize, heap: usize) -> Owner {
-        assert!(device_slot < 255 && heap < 1 << HEAP_BITS);
-        Owner((device_slot as u32 + 1) << HEAP_BITS | heap as u32)
+    pub fn new(device_number: usize, heap: usize) -> Owner {
+        assert!(device_number < 255 && heap < 1 << HEAP_BITS);
+        Owner((device_number as u32 + 1) << HEAP_BITS | heap as u32)
     }
 
     #[inline]
-    pub fn device_slot(self) -> usize {
+    pub fn device_number(self) -> usize {
         (self.0 >> HEAP_BITS) as usize - 1
     }
 

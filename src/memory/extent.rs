@@ -15,12 +15,12 @@ pub enum Backing {
     /// One host page, under a block that did not fit on the device.
     Overflow(OnHost),
     /// Neighbouring pages of a sleeping pool, which keep their addresses, and their lengths.
-    Asleep(Parked, Vec<u64>),
+    Asleep(Saved, Vec<u64>),
 }
 
 /// Where the contents of sleeping pages are.
 #[derive(Clone, Debug)]
-pub enum Parked {
+pub enum Saved {
     Nowhere,
     OnHost(OnHost),
     /// Where no host pages can be had.
@@ -30,14 +30,14 @@ pub enum Parked {
 impl Backing {
     pub fn on_host(&self) -> Option<&OnHost> {
         match self {
-            Backing::Overflow(pages) | Backing::Asleep(Parked::OnHost(pages), _) => Some(pages),
+            Backing::Overflow(pages) | Backing::Asleep(Saved::OnHost(pages), _) => Some(pages),
             Backing::Page(_) | Backing::Plain | Backing::Asleep(..) => None,
         }
     }
 
     pub fn on_host_mut(&mut self) -> Option<&mut OnHost> {
         match self {
-            Backing::Overflow(pages) | Backing::Asleep(Parked::OnHost(pages), _) => Some(pages),
+            Backing::Overflow(pages) | Backing::Asleep(Saved::OnHost(pages), _) => Some(pages),
             Backing::Page(_) | Backing::Plain | Backing::Asleep(..) => None,
         }
     }

@@ -18,29 +18,31 @@ use std::sync::Arc;
 pub use access::Access;
 use address_space::AddressSpace;
 pub use budget::Budget;
-pub use directory::{Directory, Owner};
-pub use extent::{Backing, Extent, Parked};
+pub use directory::Directory;
+use directory::Owner;
+pub use extent::{Backing, Extent, Saved};
 pub use host_pages::{HostPage, HostPages, IdleHostPages, OnHost, Purpose};
 pub use mapping::{Page, map_side_by_side, release_pages};
 use mapping::{create_pages, try_a_page};
-use returns::ReturnQueue;
-pub use returns::{Batch, Return};
+pub use returns::Return;
+use returns::{Batch, ReturnQueue};
 
-use crate::driver::{Driver, Place, sanitizer};
+use crate::driver::{Driver, MemoryInfo, Place, sanitizer};
 use crate::error::{Error, ErrorKind, Result};
-use crate::order::Context;
+use crate::order::{Context, Streams};
 use crate::range::Side;
 use crate::stats::{Book, Counter};
 use crate::sync::{Mutex, RwLock};
 use crate::units::{Address, DeviceId, GRANULE, Kind, SizeClass, Span};
 
-/// Gives a living context of the device. Pages outlive the one that they were made in.
-pub type ContextSource = Box<dyn Fn() -> Result<Arc<Context>> + Send + Sync>;
-
 pub struct Memory {
     device: DeviceId,
+    /// Its place among the allocator's devices.
+    number: usize,
+    total_bytes: u64,
     driver: Arc<dyn Driver>,
-    any_context: ContextSource,
+    /// For their contexts alone.
+    streams: Arc<Streams>,
     directory: Arc<Directory>,
     budget: Arc<Budget>,
     host_pages: HostPages,
@@ -93,25 +95,58 @@ impl Drop for Site<'_> {
 
 impl Memory {
     pub fn new(
-        device: DeviceId,
+        number: usize,
         total_bytes: u64,
-        driver: Arc<dyn Driver>,
+        streams: Arc<Streams>,
         directory: Arc<Directory>,
-        any_context: ContextSource,
     ) -> Memory {
+        let (device, driver) = (streams.device(), streams.driver().clone());
         let budget = Arc::new(Budget::new(u64::MAX));
         Memory {
             device,
+            number,
+            total_bytes,
             host_pages: HostPages::new(device.index, total_bytes, driver.clone(), budget.clone()),
             access: Arc::new(Access::new(device, driver.clone())),
             driver,
-            any_context,
+            streams,
             directory,
             budget,
             addresses: Mutex::new(AddressSpace::new(total_bytes)),
             returns: ReturnQueue::default(),
             remapping: RwLock::default(),
         }
+    }
+
+    pub fn device(&self) -> DeviceId {
+        self.device
+    }
+
+    pub fn driver(&self) -> &dyn Driver {
+        &*self.driver
+    }
+
+    pub fn total_bytes(&self) -> u64 {
+        self.total_bytes
+    }
+
+    /// What the driver says is free. For pinned memory, what this device has not taken.
+    pub fn info(&self) -> Result<MemoryInfo> {
+        let total = self.total_bytes;
+        if self.place() == Place::Pinned {
+            return Ok(MemoryInfo { free: total.saturating_sub(self.budget.reserved()), total });
+        }
+        self.context()?.enter().and_then(|_entry| self.driver.memory_info())
+    }
+
+    /// The caller's context if it is on this device, else the primary one.
+    pub fn context(&self) -> Result<Arc<Context>> {
+        self.streams.own_context()
+    }
+
+    /// Every context whose work could use this memory.
+    pub fn all_contexts(&self) -> Vec<Arc<Context>> {
+        [self.streams.registry().contexts(), self.access.peers()].concat()
     }
 
     pub fn place(&self) -> Place {
@@ -161,9 +196,9 @@ impl Memory {
         Ok(obtained)
     }
 
-    /// `context`, or if it is dead another of this device.
+    /// `context`, or if it is dead another of this device. Pages outlive the one that made them.
     pub fn context_like(&self, context: &Arc<Context>) -> Result<Arc<Context>> {
-        if context.is_alive() { Ok(context.clone()) } else { (self.any_context)() }
+        if context.is_alive() { Ok(context.clone()) } else { self.context() }
     }
 
     /// Makes sure that there are addresses to map pages at, and that a page works there.
@@ -172,7 +207,7 @@ impl Memory {
         if addresses.reserved() > 0 {
             return Ok(());
         }
-        let (context, driver) = ((self.any_context)()?, &*self.driver);
+        let (context, driver) = (self.context()?, &*self.driver);
         let _entry = context.enter()?;
         addresses.enlarge(driver, 0)?;
         let site = addresses.site(driver, GRANULE, SizeClass::Small);
@@ -188,7 +223,7 @@ impl Memory {
 
     /// Gives back all addresses. Nothing is mapped.
     pub fn close(&self) -> Result<()> {
-        let context = (self.any_context)()?;
+        let context = self.context()?;
         let _entry = context.enter()?;
         self.host_pages.close()?;
         self.addresses.lock().close(&*self.driver)
@@ -343,21 +378,37 @@ impl Memory {
         Ok(Extent { span: Span { start, len }, class, backing: Backing::Plain, has_moved: false })
     }
 
-    pub fn directory(&self) -> &Directory {
-        &self.directory
+    pub fn assign(&self, span: Span, heap: usize) {
+        self.directory.assign(span, Owner::new(self.number, heap));
     }
 
-    /// From now on `returns` count as on their way. No queued work uses them.
-    pub fn begin_returns(&self, returns: Vec<Return>) -> Batch {
-        self.returns.begin(returns)
+    pub fn unassign(&self, span: Span, heap: usize) {
+        self.directory.clear(span, Owner::new(self.number, heap));
     }
 
-    /// Freeing a plain allocation waits for the device, so for those no lock may be held. What the
-    /// driver refuses is kept for [`Memory::retry_refused`].
-    pub fn finish_returns(&self, batch: Batch) -> Result<()> {
+    pub fn heap_at(&self, address: Address) -> Option<usize> {
+        let owner = self.directory.owner(address);
+        owner.filter(|owner| owner.device_number() == self.number).map(Owner::heap)
+    }
+
+    /// Gives the driver `returns`, which no queued work uses. What it refuses is kept for
+    /// [`Memory::retry_refused`].
+    pub fn give_back(&self, returns: Vec<Return>) -> Result<()> {
+        self.give_back_after((), returns)
+    }
+
+    /// The same, after counting them as on their way and then dropping `lock`. Freeing a plain
+    /// allocation waits for the device, so no lock may be held over that.
+    pub fn give_back_after<L>(&self, lock: L, returns: Vec<Return>) -> Result<()> {
+        let batch = self.returns.begin(returns);
+        drop(lock);
+        self.finish_returns(batch)
+    }
+
+    fn finish_returns(&self, batch: Batch) -> Result<()> {
         let (mut outcome, mut refused) = (Ok(()), Vec::new());
         for mut one in batch.returns {
-            if let Err(error) = self.give_back(&mut one) {
+            if let Err(error) = self.return_one(&mut one) {
                 refused.push(one);
                 outcome = Err(error);
             }
@@ -381,12 +432,11 @@ impl Memory {
         self.returns.wait();
     }
 
-    fn give_back(&self, one: &mut Return) -> Result<()> {
+    fn return_one(&self, one: &mut Return) -> Result<()> {
         let span = one.span;
         match one.memory {
             Some((
-                Backing::Overflow(ref mut pages)
-                | Backing::Asleep(Parked::OnHost(ref mut pages), _),
+                Backing::Overflow(ref mut pages) | Backing::Asleep(Saved::OnHost(ref mut pages), _),
                 _,
             )) => {
                 let context = self.context_like(&one.context)?;
@@ -427,12 +477,12 @@ impl Memory {
 
     /// Lets `gpu` use the `mapped` pages and all future ones. No page is mapped meanwhile.
     pub fn open_pages_to(&self, gpu: u32, mapped: &[Span]) -> Result<()> {
-        self.access.add_gpu(gpu, mapped, &self.any_context)
+        self.access.add_gpu(gpu, mapped, &self.streams)
     }
 
     /// Lets `peer` use the plain allocations, old and future.
     pub fn open_allocations_to(&self, peer: Arc<Context>) -> Result<()> {
-        let own = (self.any_context)()?;
+        let own = self.context()?;
         peer.enter().and_then(|_entry| self.driver.enable_peer(own.handle))?;
         self.access.add_peer(peer);
         Ok(())

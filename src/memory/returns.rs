@@ -31,12 +31,12 @@ impl Return {
     }
 }
 
-/// Returns that one thread has undertaken to make, with [`super::Memory::finish_returns`].
+/// Returns that one thread has undertaken to make.
 #[must_use]
 #[derive(Default)]
-pub struct Batch {
-    pub(super) ticket: Option<u64>,
-    pub(super) returns: Vec<Return>,
+pub(super) struct Batch {
+    pub ticket: Option<u64>,
+    pub returns: Vec<Return>,
 }
 
 #[derive(Default)]

@@ -56,7 +56,7 @@ impl Hold {
         match self {
             Hold::Fence(_) => Readiness::Prompt,
             Hold::Drain(..) => Readiness::NeedsDrain,
-            Hold::Graph(_) => Readiness::Parked,
+            Hold::Graph(_) => Readiness::InGraph,
         }
     }
 

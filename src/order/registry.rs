@@ -11,7 +11,7 @@ use crate::error::{Error, Result};
 use crate::options::NoStreamFence;
 use crate::sync::atomic::{AtomicU32, Ordering};
 use crate::sync::{Mutex, RwLock};
-use crate::units::StreamHandle;
+use crate::units::{DeviceId, Kind, StreamHandle};
 
 /// A stream as a call found it.
 pub struct ResolvedStream {
@@ -19,12 +19,16 @@ pub struct ResolvedStream {
     pub status: CaptureStatus,
 }
 
-/// The streams of one driver. Each device has its own registry and lock.
+/// The streams that one device's calls can name, which may be another GPU's.
 pub struct Streams {
+    device: DeviceId,
     driver: Arc<dyn Driver>,
+    own: Arc<Registry>,
+    /// By GPU.
     registries: Vec<Arc<Registry>>,
 }
 
+/// What is known of one GPU's contexts, streams and captures.
 #[derive(Default)]
 pub struct Registry {
     /// Changed only under `announcer`, so that holding that lock keeps a capture from starting.
@@ -98,13 +102,47 @@ impl Registry {
 }
 
 impl Streams {
-    pub fn new(driver: Arc<dyn Driver>) -> Streams {
-        let registries = (0..driver.device_count()).map(|_| Arc::default()).collect();
-        Streams { driver, registries }
+    pub fn new(device: DeviceId, driver: Arc<dyn Driver>, registries: &[Arc<Registry>]) -> Streams {
+        let own = registries[device.index as usize].clone();
+        Streams { device, driver, own, registries: registries.to_vec() }
     }
 
-    pub fn registry(&self, device: u32) -> &Arc<Registry> {
-        &self.registries[device as usize]
+    pub fn device(&self) -> DeviceId {
+        self.device
+    }
+
+    #[inline(always)]
+    pub fn driver(&self) -> &Arc<dyn Driver> {
+        &self.driver
+    }
+
+    #[inline(always)]
+    pub fn registry(&self) -> &Registry {
+        &self.own
+    }
+
+    pub fn registry_of(&self, gpu: u32) -> &Registry {
+        &self.registries[gpu as usize]
+    }
+
+    /// The GPU whose default streams a call means. Pinned memory belongs to none.
+    fn gpu(&self) -> Result<u32> {
+        match self.device.kind {
+            Kind::Pinned => self.driver.current_device(),
+            _ => Ok(self.device.index),
+        }
+    }
+
+    /// The stream that a call names for more work.
+    pub fn resolve(&self, handle: StreamHandle) -> Result<ResolvedStream> {
+        // The host has no queued work, so one heap serves both.
+        let is_same = self.device.kind == Kind::Host && handle == StreamHandle::NONE;
+        let handle = if is_same { StreamHandle::LEGACY } else { handle };
+        self.identify(self.gpu()?, handle).inspect(|resolved| resolved.stream.resume())
+    }
+
+    pub fn own_context(&self) -> Result<Arc<Context>> {
+        self.context_for(self.gpu()?)
     }
 
     /// The caller's context if it is on `device`, else the primary one.
@@ -113,7 +151,7 @@ impl Streams {
     }
 
     fn context(&self, handle: ContextHandle) -> Arc<Context> {
-        let registry = self.registry(handle.device);
+        let registry = self.registry_of(handle.device);
         let mut known = registry.known.lock();
         if let Some(context) = known.contexts.iter().find(|known| known.handle.id == handle.id) {
             return context.clone();
@@ -152,7 +190,7 @@ impl Streams {
             StreamHandle::NONE => CaptureStatus::None,
             _ => self.driver.capture_status(handle)?,
         };
-        let registry = self.registry(context.handle.device);
+        let registry = self.registry_of(context.handle.device);
         let attached = registry.known.lock().attached.get(&(context.handle.id, handle)).cloned();
         if let Some((stream, _)) = attached {
             return Ok(ResolvedStream { stream, status });
@@ -176,7 +214,7 @@ impl Streams {
             ));
         }
         let context = stream.context.handle;
-        let registry = self.registry(context.device);
+        let registry = self.registry_of(context.device);
         stream.change_attachment(|old| {
             let mut known = registry.known.lock();
             let (_, count) =
@@ -198,7 +236,7 @@ impl Streams {
             && !matches!(stream.handle, StreamHandle::LEGACY | StreamHandle::NONE)
             && *status == CaptureStatus::None;
         let id = if may_ask { self.driver.stream_id(stream.handle)? } else { stream.id };
-        let registry = self.registry(stream.context.handle.device);
+        let registry = self.registry_of(stream.context.handle.device);
         let mut known = registry.known.lock();
         match known.attached.get_mut(&key) {
             Some((_, 1)) => drop(known.attached.remove(&key)),
@@ -233,7 +271,7 @@ impl Streams {
     pub fn capture_of(&self, stream: &Stream) -> Result<Arc<Capture>> {
         let _entry = stream.context.enter()?;
         let id = self.driver.capture_id(stream.handle)?;
-        let mut captures = self.registry(stream.context.handle.device).captures.lock();
+        let mut captures = self.registry_of(stream.context.handle.device).captures.lock();
         if let Some(capture) = captures.by_id.get(&id) {
             return Ok(capture.clone());
         }
@@ -280,7 +318,7 @@ impl Streams {
             stream.while_eager(|| stream.fence(barrier).ok()).flatten()
         } else if no_stream == NoStreamFence::Event {
             let record = || Fence::new(context).ok().filter(|fence| fence.record_context().is_ok());
-            let fence = self.registry(context.handle.device).between_captures(record).flatten();
+            let fence = self.registry_of(context.handle.device).between_captures(record).flatten();
             fence.map(|fence| Hold::Fence(Arc::new(fence)))
         } else {
             None

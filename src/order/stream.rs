@@ -41,7 +41,7 @@ pub enum Barrier {
 #[derive(Clone)]
 pub enum Attachment {
     /// It may be destroyed once its blocks are freed, so only a call that names it may touch it.
-    Plain,
+    Ordinary,
     /// It lives until it is detached, so it can be fenced at any time.
     Attached { announces_captures: bool },
     /// It may be gone. The hold covers all its work until it was detached.
@@ -49,14 +49,14 @@ pub enum Attachment {
 }
 
 impl Attachment {
-    const PLAIN: u8 = 0;
+    const ORDINARY: u8 = 0;
     const ATTACHED: u8 = 1;
     const ANNOUNCING: u8 = 2;
     const DETACHED: u8 = 3;
 
     fn kind(&self) -> u8 {
         match self {
-            Attachment::Plain => Attachment::PLAIN,
+            Attachment::Ordinary => Attachment::ORDINARY,
             Attachment::Attached { announces_captures: false } => Attachment::ATTACHED,
             Attachment::Attached { announces_captures: true } => Attachment::ANNOUNCING,
             Attachment::Detached(_) => Attachment::DETACHED,
@@ -93,7 +93,7 @@ impl Stream {
         static NEXT_SERIAL: AtomicU32 = AtomicU32::new(1);
         let attachment = match key.handle {
             StreamHandle::LEGACY => Attachment::Attached { announces_captures: false },
-            _ => Attachment::Plain,
+            _ => Attachment::Ordinary,
         };
         Stream {
             serial: NEXT_SERIAL.fetch_add(1, Ordering::Relaxed),
@@ -140,7 +140,7 @@ impl Stream {
     pub fn resume(&self) {
         if self.attachment_kind.load(Ordering::SeqCst) == Attachment::DETACHED {
             self.change_attachment(|old| {
-                matches!(old, Attachment::Detached(_)).then_some(Attachment::Plain)
+                matches!(old, Attachment::Detached(_)).then_some(Attachment::Ordinary)
             });
         }
     }
@@ -169,7 +169,9 @@ impl Stream {
     pub fn hold_untouched(&self) -> Hold {
         match &*self.attachment() {
             Attachment::Detached(hold) => hold.clone(),
-            Attachment::Plain | Attachment::Attached { .. } => Hold::until_drained(&self.context),
+            Attachment::Ordinary | Attachment::Attached { .. } => {
+                Hold::until_drained(&self.context)
+            }
         }
     }
 

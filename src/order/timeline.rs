@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use super::{Barrier, Fence, Hold, Stream};
 use crate::policy::Readiness;
-use crate::policy::tuning::{FENCES_BETWEEN_POLLS, FENCES_IN_A_POLL, MOST_FENCES};
+use crate::policy::tuning::{FENCES_IN_A_POLL, MOST_FENCES};
 use crate::range::Stamp;
 
 /// A fence that will cover every stamp up to its own. Those frees were all called before it was
@@ -62,7 +62,7 @@ pub struct Timeline {
     /// Covers stamps that could not be fenced through the stream's handle.
     closing: Option<(Stamp, Hold)>,
     spare_fences: Vec<Arc<Fence>>,
-    fences_since_poll: u32,
+    fences_since_poll: usize,
 }
 
 impl Default for Timeline {
@@ -110,7 +110,7 @@ impl Timeline {
             self.fences.push_back(fence);
         }
         self.fences_since_poll += 1;
-        self.fences_since_poll >= FENCES_BETWEEN_POLLS
+        self.fences_since_poll >= FENCES_IN_A_POLL
     }
 
     pub fn last_fence(&self) -> Option<&Arc<Fence>> {
@@ -143,7 +143,7 @@ impl Timeline {
         self.done = stamps.into_iter().flatten().fold(self.done, Stamp::max);
         self.closing.take_if(|(through, _)| *through <= self.done);
         while let Some(passed) = self.fences.pop_front_if(|oldest| oldest.through <= self.done) {
-            let has_room = self.spare_fences.len() < FENCES_BETWEEN_POLLS as usize;
+            let has_room = self.spare_fences.len() < FENCES_IN_A_POLL;
             if has_room && Arc::strong_count(&passed.fence) == 1 {
                 self.spare_fences.push(passed.fence);
             }

@@ -2,8 +2,7 @@
 //! them at once hold each other up.
 
 use super::tuning::{
-    FENCED_BLOCK, FENCED_FREES_ON_DEMAND, FENCED_HOLE, FIRST_FENCED_FREES, LIVE_PER_UNFENCED,
-    MOST_UNFENCED_FREES,
+    EAGER_FENCES, FENCED_BLOCK, FENCED_HOLE, LIVE_PER_UNFENCED, MOST_UNFENCED_FREES,
 };
 use crate::units::SizeClass;
 
@@ -15,7 +14,7 @@ pub fn is_worth_a_fence(len: u64, len_of_hole: impl FnOnce() -> u64) -> bool {
 
 /// When one heap's next fence is due.
 ///
-/// A plain stream may be destroyed after any free, and what no fence covers then takes a drain to
+/// An ordinary stream may be destroyed after any free, and what no fence covers then takes a drain to
 /// release, which only a shortage justifies. So it fences every free at first. Once it is busy it
 /// leaves unfenced only a small part of what it has live, and so nothing after its last block.
 #[derive(Clone, Copy)]
@@ -28,9 +27,9 @@ pub struct FenceSchedule {
 }
 
 impl FenceSchedule {
-    pub fn new(is_plain: bool) -> FenceSchedule {
+    pub fn new(is_ordinary: bool) -> FenceSchedule {
         FenceSchedule {
-            eager_frees: if is_plain { FIRST_FENCED_FREES } else { 0 },
+            eager_frees: if is_ordinary { EAGER_FENCES } else { 0 },
             unfenced_frees: 0,
             unfenced_bytes: 0,
             most_unfenced_bytes: u64::MAX,
@@ -48,12 +47,12 @@ impl FenceSchedule {
 
     /// For the free of `len` of the heap's `live` bytes.
     #[inline(always)]
-    pub fn is_due(&self, len: u64, live: u64, is_plain: bool) -> bool {
+    pub fn is_due(&self, len: u64, live: u64, is_ordinary: bool) -> bool {
         let most_bytes = || ((live - len) / LIVE_PER_UNFENCED).min(self.most_unfenced_bytes);
         let has_skipped_enough = || {
             self.unfenced_frees >= MOST_UNFENCED_FREES || self.unfenced_bytes + len > most_bytes()
         };
-        self.eager_frees > 0 || (is_plain && has_skipped_enough())
+        self.eager_frees > 0 || (is_ordinary && has_skipped_enough())
     }
 
     #[inline(always)]
@@ -69,7 +68,7 @@ impl FenceSchedule {
 
     /// Another heap wanted memory that no fence covered, and will likely come again.
     pub fn note_demand(&mut self) {
-        self.eager_frees = self.eager_frees.max(FENCED_FREES_ON_DEMAND);
+        self.eager_frees = self.eager_frees.max(EAGER_FENCES);
     }
 }
 
@@ -79,9 +78,9 @@ mod tests {
     use crate::units::{GIB, KIB, MIB};
 
     /// Which of a thousand frees of `len` get a fence, in a heap with 1 GiB live.
-    fn fenced(mut schedule: FenceSchedule, len: u64, is_plain: bool) -> Vec<usize> {
+    fn fenced(mut schedule: FenceSchedule, len: u64, is_ordinary: bool) -> Vec<usize> {
         let free = |_: &usize| {
-            let is_due = schedule.is_due(len, GIB, is_plain);
+            let is_due = schedule.is_due(len, GIB, is_ordinary);
             if is_due {
                 schedule.note_fence()
             } else {
@@ -99,9 +98,9 @@ mod tests {
     }
 
     #[test]
-    fn a_plain_stream_fences_its_first_frees_and_then_few_unless_they_are_large() {
+    fn an_ordinary_stream_fences_its_first_frees_and_then_few_unless_they_are_large() {
         let small = fenced(FenceSchedule::new(true), KIB, true);
-        let first = FIRST_FENCED_FREES as usize;
+        let first = EAGER_FENCES as usize;
         assert!(small[first - 1] == first - 1 && (first + 20..first + 50).contains(&small.len()));
         assert_eq!(fenced(FenceSchedule::new(true), GIB / 4, true).len(), 1000);
         let busy = FenceSchedule { eager_frees: 0, ..FenceSchedule::new(true) };
@@ -111,8 +110,8 @@ mod tests {
     #[test]
     fn an_attached_stream_fences_only_for_a_while_after_it_is_asked_to() {
         let mut schedule = FenceSchedule::new(false);
-        assert_eq!(fenced(schedule, GIB, false), []);
+        assert!(fenced(schedule, GIB, false).is_empty());
         schedule.note_demand();
-        assert_eq!(fenced(schedule, KIB, false).len(), FENCED_FREES_ON_DEMAND as usize);
+        assert_eq!(fenced(schedule, KIB, false).len(), EAGER_FENCES as usize);
     }
 }

@@ -4,20 +4,20 @@
 //! No clock is read, so a replay makes the same choices as the live job, and so does a slow machine.
 
 use super::tuning::{
-    BYTES_PER_MOVE, CACHE_ALWAYS_ALLOWED, CACHE_PER_PEAK, CAPACITY_PER_RESERVE, FULL_DEBT,
-    FULL_GRANT_OF_A_SMALL_POOL, LEAST_SLACK, MOST_MOVES_COUNTED, MOST_PERCENT_FOR_MOVES,
-    MOVES_OWED_FOR_LARGE_PAGES, PEAK_PER_SURVIVOR,
+    BYTES_PER_MOVE, CACHE_PER_PEAK, CAPACITY_PER_RESERVE, FULL_DEBT, FULL_GRANT_OF_A_SMALL_POOL,
+    LEAST_SLACK, MOST_MOVES_COUNTED, MOST_PERCENT_FOR_MOVES, MOVES_OWED_FOR_LARGE_PAGES,
+    PEAK_PER_SURVIVOR,
 };
 use crate::options::{Preference, Values};
 
 /// The most that a pool keeps of memory that it cannot move, given its peak of live bytes.
 pub fn cache_bound(peak_live: u64) -> u64 {
-    CACHE_PER_PEAK * peak_live + CACHE_ALWAYS_ALLOWED
+    CACHE_PER_PEAK * peak_live + LEAST_SLACK
 }
 
-/// Whether a pool that holds `held` could take `bytes` of its `room`, and still leave plenty.
-pub fn is_roomy(bytes: u64, held: u64, room: u64) -> bool {
-    bytes + (held + room) / CAPACITY_PER_RESERVE <= room
+/// Whether a pool that holds `reserved` could take `bytes` of its `room`, and still leave plenty.
+pub fn is_roomy(bytes: u64, reserved: u64, room: u64) -> bool {
+    bytes + (reserved + room) / CAPACITY_PER_RESERVE <= room
 }
 
 /// Whether the options ask for the least memory, whatever that costs.
@@ -27,7 +27,7 @@ pub fn is_frugal(options: &Values) -> bool {
 
 /// What a pool has learnt about its job.
 #[derive(Default)]
-pub struct GrowthBudget {
+pub struct Growth {
     /// The most bytes seen live on a slow path.
     peak_live: u64,
     /// The bytes that the job has yet to allocate in order to pay for its moves.
@@ -40,7 +40,7 @@ pub struct GrowthBudget {
     is_trimmed_at_waits: bool,
 }
 
-impl GrowthBudget {
+impl Growth {
     pub fn peak_live(&self) -> u64 {
         self.peak_live
     }
@@ -99,7 +99,7 @@ impl GrowthBudget {
     }
 
     pub fn forget(&mut self) {
-        *self = GrowthBudget { ever_allocated: self.ever_allocated, ..GrowthBudget::default() };
+        *self = Growth { ever_allocated: self.ever_allocated, ..Growth::default() };
     }
 
     pub fn note_trim_at_a_wait(&mut self) {
@@ -123,20 +123,20 @@ mod tests {
 
     /// What a pool of 1 GiB is granted when a miss moves a page after every so many `bytes`.
     fn granted_with_a_move_every(bytes: u64, options: &Options) -> u64 {
-        let mut budget = GrowthBudget::default();
+        let mut growth = Growth::default();
         for round in 1..1000 {
-            budget.note_allocated(round * bytes);
-            if !budget.try_raise(10 * MIB, GIB, options) {
-                budget.note_moves(1);
+            growth.note_allocated(round * bytes);
+            if !growth.try_raise(10 * MIB, GIB, options) {
+                growth.note_moves(1);
             }
         }
-        budget.granted
+        growth.granted
     }
 
     #[test]
     fn no_slack_means_none() {
         for frugal in ["growth_slack:0", "prefer:memory"] {
-            assert_eq!(GrowthBudget::default().allowance(GIB, &options(frugal)), GIB);
+            assert_eq!(Growth::default().allowance(GIB, &options(frugal)), GIB);
         }
     }
 
@@ -150,17 +150,17 @@ mod tests {
 
     #[test]
     fn one_large_request_buys_next_to_nothing() {
-        let mut budget = GrowthBudget::default();
-        budget.note_moves(10_000);
-        assert!(!budget.try_raise(10 * MIB, 10 * GIB, &options("")));
+        let mut growth = Growth::default();
+        growth.note_moves(10_000);
+        assert!(!growth.try_raise(10 * MIB, 10 * GIB, &options("")));
     }
 
     #[test]
     fn a_trim_forgets_the_peak_of_a_job_that_has_ended() {
-        let mut budget = GrowthBudget::default();
-        budget.note_live(GIB);
-        assert!(budget.note_trim(GIB / 10) && budget.peak_live() == GIB);
-        assert!(!budget.note_trim(MIB) && budget.peak_live() == 0);
+        let mut growth = Growth::default();
+        growth.note_live(GIB);
+        assert!(growth.note_trim(GIB / 10) && growth.peak_live() == GIB);
+        assert!(!growth.note_trim(MIB) && growth.peak_live() == 0);
     }
 
     #[test]

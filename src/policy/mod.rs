@@ -11,7 +11,7 @@ pub mod tuning;
 mod waiting;
 
 pub use fencing::{FenceSchedule, is_worth_a_fence};
-pub use growth::{GrowthBudget, cache_bound, is_frugal, is_roomy};
+pub use growth::{Growth, cache_bound, is_frugal, is_roomy};
 pub use sizing::{
     LARGEST_OVERSHOOT, PageRequest, is_round, pinned_segment_size, segment_size, shared_pinned_size,
 };

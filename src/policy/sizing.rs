@@ -18,7 +18,7 @@ pub struct PageRequest {
     /// Whole granules.
     pub missing: u64,
     pub block_len: u64,
-    pub held: u64,
+    pub reserved: u64,
     pub live: u64,
     /// What the limits and the device have left.
     pub room: u64,
@@ -34,7 +34,8 @@ impl PageRequest {
     pub fn sizes(&self) -> Vec<u64> {
         let page = self.page_size();
         // A small pool gets only what it asks for.
-        let spare = if self.is_tight { 0 } else { (self.held + self.missing) / POOL_PER_ROUNDING };
+        let spare =
+            if self.is_tight { 0 } else { (self.reserved + self.missing) / POOL_PER_ROUNDING };
         let rounded = self.missing.next_multiple_of(page);
         let may_round = rounded <= self.room.min(self.missing + spare);
         let len = if may_round { rounded } else { self.missing };
@@ -59,7 +60,7 @@ impl PageRequest {
     /// A page costs the same to move whatever its size, but each hole wastes about one. So pages
     /// grow with the pool and the block, and shrink with the room that is left.
     fn page_size(&self) -> u64 {
-        let (len, total) = (self.block_len, self.held.max(self.live));
+        let (len, total) = (self.block_len, self.reserved.max(self.live));
         if SizeClass::of(len) == SizeClass::Small {
             return GRANULE;
         }
@@ -67,7 +68,7 @@ impl PageRequest {
         let pages =
             self.restless_heaps.map_or(u64::MAX, |heaps| heaps.max(1) * PAGES_IN_A_RESTLESS_HEAP);
         let page = (total / pages.min(PAGES_IN_A_POOL)).max(len / PAGES_IN_A_BLOCK).max(least);
-        let room = (self.held + self.room).saturating_sub(total);
+        let room = (self.reserved + self.room).saturating_sub(total);
         let page = page.min(LARGEST_PAGE).min(len * BLOCKS_IN_A_PAGE).min(room / PAGES_IN_THE_ROOM);
         let page = if self.is_short_lived { page.max(LARGEST_PAGE.min(len)) } else { page };
         let page = (page / GRANULE).max(1) * GRANULE;
@@ -96,16 +97,16 @@ pub fn segment_size(len: u64, is_tight: bool) -> u64 {
     }
 }
 
-/// The longest pinned segment that blocks share, in a pool that has `held` bytes.
-pub fn shared_pinned_size(held: u64) -> u64 {
-    (held / POOL_PER_PINNED_SEGMENT).min(LARGEST_SHARED_PINNED_SEGMENT)
+/// The longest pinned segment that blocks share, in a pool that has `reserved` bytes.
+pub fn shared_pinned_size(reserved: u64) -> u64 {
+    (reserved / POOL_PER_PINNED_SEGMENT).min(LARGEST_SHARED_PINNED_SEGMENT)
 }
 
 /// Like [`segment_size`], for pinned memory.
-pub fn pinned_segment_size(len: u64, held: u64, live: u64, is_tight: bool) -> u64 {
+pub fn pinned_segment_size(len: u64, reserved: u64, live: u64, is_tight: bool) -> u64 {
     // That much idle memory without a hole that fits is a sign of rising sizes.
-    let spare = if held.saturating_sub(live) >= len { len / PINNED_BLOCK_PER_SPARE } else { 0 };
-    let roomy = (shared_pinned_size(held) / len * len).max(len + spare);
+    let spare = if reserved.saturating_sub(live) >= len { len / PINNED_BLOCK_PER_SPARE } else { 0 };
+    let roomy = (shared_pinned_size(reserved) / len * len).max(len + spare);
     match SizeClass::of(len) {
         SizeClass::Small => GRANULE,
         SizeClass::Large => if is_tight { len } else { roomy }.next_multiple_of(PINNED_GRAIN),
@@ -180,7 +181,7 @@ mod tests {
     const USUAL: PageRequest = PageRequest {
         missing: 200 * MIB,
         block_len: 200 * MIB,
-        held: 4 * GIB,
+        reserved: 4 * GIB,
         live: 4 * GIB,
         room: 128 * GIB,
         is_tight: false,
@@ -199,7 +200,7 @@ mod tests {
 
     #[test]
     fn pages_grow_with_the_pool_and_shrink_with_small_blocks_or_little_room() {
-        let large = PageRequest { held: 64 * GIB, ..USUAL };
+        let large = PageRequest { reserved: 64 * GIB, ..USUAL };
         assert_eq!([USUAL.page_size(), large.page_size()], [FULL_SPEED_PAGE, LARGEST_PAGE]);
         assert_eq!(PageRequest { block_len: 3 * MIB, ..large }.page_size(), 6 * MIB);
         assert_eq!(PageRequest { room: GIB, ..large }.page_size(), GRANULE);
@@ -207,16 +208,20 @@ mod tests {
 
     #[test]
     fn a_pinned_segment_is_shared_only_by_blocks_that_are_small_beside_their_pool() {
-        let blocks =
-            |held, is_tight| pinned_segment_size(33 * MIB, held, held, is_tight) / (33 * MIB);
-        assert_eq!([0, 500 * MIB, GIB, 100 * GIB].map(|held| blocks(held, false)), [1, 1, 3, 31]);
+        let blocks = |reserved, is_tight| {
+            pinned_segment_size(33 * MIB, reserved, reserved, is_tight) / (33 * MIB)
+        };
+        assert_eq!(
+            [0, 500 * MIB, GIB, 100 * GIB].map(|reserved| blocks(reserved, false)),
+            [1, 1, 3, 31]
+        );
         assert_eq!(blocks(100 * GIB, true), 1);
     }
 
     #[test]
     fn a_round_block_is_a_whole_number_of_pages() {
         for block_len in (1..200).map(|count| count * ROUND_BLOCK) {
-            let request = PageRequest { block_len, held: 27 * GIB, ..USUAL };
+            let request = PageRequest { block_len, reserved: 27 * GIB, ..USUAL };
             assert!(block_len.is_multiple_of(request.page_size()), "{block_len}");
         }
     }

@@ -22,7 +22,7 @@ impl BlockSpec {
     /// A padded block has at least this many bytes after those asked for.
     pub const GUARD_BYTES: u64 = MIN_ALIGNMENT;
 
-    pub fn plain(bytes: u64) -> BlockSpec {
+    pub fn of(bytes: u64) -> BlockSpec {
         BlockSpec { bytes, alignment: MIN_ALIGNMENT, tag: 0, is_padded: false }
     }
 }
@@ -124,8 +124,7 @@ mod tests {
         for name in [Name::Pages, Name::Segments, Name::Bins, Name::Direct] {
             let strategy = Strategy::new(name, &Options::default(), true);
             for (bytes, alignment) in [(1, 512), (700, 4096), (3 << 20, 2 << 20)] {
-                let need =
-                    strategy.need(&BlockSpec { alignment, ..BlockSpec::plain(bytes) }, false);
+                let need = strategy.need(&BlockSpec { alignment, ..BlockSpec::of(bytes) }, false);
                 assert!(need.block_len >= bytes, "{name}");
                 assert!(need.hole_len >= need.block_len + alignment - MIN_ALIGNMENT, "{name}");
             }

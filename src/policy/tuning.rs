@@ -51,12 +51,10 @@ pub const LARGEST_SHARED_PINNED_SEGMENT: u64 = GIB;
 /// Plain allocations cannot be joined, so changing sizes leave useless ones behind. They are freed
 /// once a pool holds this many times its peak. Freeing waits for the device, so it must be rare.
 pub const CACHE_PER_PEAK: u64 = 2;
-/// A small pool may hold this much on top of that.
-pub const CACHE_ALWAYS_ALLOWED: u64 = 64 * MIB;
 
 // Growing or moving.
 
-/// So that a small pool does not pass the same few pages around.
+/// So that a small pool does not pass the same few pages around, or free the same few allocations.
 pub const LEAST_SLACK: u64 = 48 * MIB;
 /// Memory is spent to save time only while the pool's capacity over this stays free.
 pub const CAPACITY_PER_RESERVE: u64 = 8;
@@ -86,16 +84,13 @@ pub const FULL_GRANT_OF_A_SMALL_POOL: u64 = 256 * MIB;
 
 /// A heap that holds less than its pool over this may place blocks in the holes of others.
 pub const POOL_PER_GUEST: u64 = 8;
-/// It looks at this many heaps, and at this many of the shortest fitting holes in each.
-pub const HOSTS_ASKED: usize = 32;
-pub const HOLES_PER_HOST: usize = 8;
+/// It looks at this many of the shortest fitting holes in each.
+pub const HOLES_PER_SIBLING: usize = 8;
 /// A guest's calls are never cached, so one miss in this many gets the heap memory of its own.
 pub const MISSES_PER_OWN_PAGE: u32 = 16;
 
 // Waiting.
 
-/// Where the options ask for waits, a pool still grows this far past its allowance first.
-pub const GROWTH_BEFORE_WAITS: u64 = 8 * MIB;
 /// Frees that only a drain can release pile up to this before the next of them waits for one.
 pub const DRAIN_BACKLOG: u64 = 128 * MIB;
 /// A free of a block this large, or of a large one that leaves a hole of [`FENCED_HOLE`], gets a
@@ -103,14 +98,13 @@ pub const DRAIN_BACKLOG: u64 = 128 * MIB;
 /// events at once take 3 µs for each.
 pub const FENCED_BLOCK: u64 = 8 * MIB;
 pub const FENCED_HOLE: u64 = 64 * MIB;
-/// A plain stream that frees no more than this is short-lived, and has every free fenced.
-pub const FIRST_FENCED_FREES: u32 = 256;
+/// So many frees get a fence each: the first of an ordinary stream, which may be short-lived, and
+/// those after another stream has searched in vain, which costs about as much.
+pub const EAGER_FENCES: u32 = 128;
 /// After that it leaves this many unfenced at most, which are few enough to be remembered one by one.
 pub const MOST_UNFENCED_FREES: u32 = REMEMBERED_FREES as u32 * 3 / 4;
 /// It also leaves no more than its live bytes over this.
 pub const LIVE_PER_UNFENCED: u64 = 16;
-/// So many fences cost about as much as the search of the stream that asked for them.
-pub const FENCED_FREES_ON_DEMAND: u32 = 64;
 /// An idle stream passes a new fence within this many polls, of about 0.2 µs each.
 pub const POLLS_OF_A_NEW_FENCE: usize = 48;
 /// How long a trim waits for the device. The stream may be waiting for the very thread that trims.
@@ -119,8 +113,6 @@ pub const TRIM_WAIT: Duration = Duration::from_millis(250);
 pub const DRAIN_WAIT: Duration = Duration::from_millis(50);
 /// How long releasing a pool waits: enough for an idle stream to pass a new fence.
 pub const RELEASE_WAIT: Duration = Duration::from_micros(500);
-/// How long an uncached free waits. The driver's own free would wait too.
-pub const PLAIN_FREE_WAIT: Duration = Duration::from_secs(1);
 /// How long an allocation competes with other threads for memory that keeps coming free.
 pub const CONTEST_WAIT: Duration = Duration::from_secs(30);
 /// The driver reports a destroyed graph from a thread of its own, about 0.4 ms later.
@@ -170,16 +162,12 @@ pub const LONGEST_NAP: Duration = Duration::from_millis(250);
 
 /// The unfinished fences that a heap keeps, each with an event.
 pub const MOST_FENCES: usize = 256;
-/// Finished fences are collected after this many new ones, at one or two queries in all.
-pub const FENCES_BETWEEN_POLLS: u32 = 8;
-/// A quick poll asks about this many fences at a time: later ones are seldom done.
+/// Fences are polled after this many new ones, and this many at a time: later ones are seldom done.
 pub const FENCES_IN_A_POLL: usize = 16;
-/// Pending frees are polled once there are this many, and again whenever they have doubled.
-pub const FIRST_PENDING_POLL: usize = 64;
 /// The latest frees of a heap are remembered one by one, to tell them from older ones beside them.
 pub const REMEMBERED_FREES: usize = 32;
-/// One allocation tidies up to this many heaps.
-pub const HEAPS_TIDIED: usize = 16;
+/// One call tidies this many heaps at most, or asks as many for quota or for a hole.
+pub const HEAPS_IN_A_CALL: usize = 32;
 /// A search for idle memory looks at this many heaps before it asks whether it has enough.
 pub const HEAPS_IN_A_SURVEY: usize = 8;
 /// Unless memory is short it looks at this many of the longest holes, and more for a long block.
@@ -193,7 +181,5 @@ pub const CALLS_FOR_OWN_LEDGER: u32 = 1024;
 pub const BORROWINGS_FOR_SHARED_LEDGER: u32 = 8;
 /// More than the threads that allocate at once on a large machine.
 pub const MOST_OWN_LEDGERS: usize = 256;
-/// How many heaps an overdrawn one asks for quota before it stops them all.
-pub const LENDERS_ASKED: usize = 32;
 /// A busy heap is locked about half of the time.
 pub const TRIES_FOR_EACH_LENDER: usize = 4;

@@ -1,6 +1,5 @@
 //! When a stream may be made to wait for memory.
 
-use super::tuning::GROWTH_BEFORE_WAITS;
 use crate::options::{Preference, Values};
 
 /// What it takes for a stream to use a freed range, from least to most.
@@ -20,7 +19,7 @@ pub enum Readiness {
     /// The host has to wait for the whole context.
     NeedsDrain,
     /// A graph has to be destroyed.
-    Parked,
+    InGraph,
 }
 
 /// How much an attempt to allocate gives up in order to succeed.
@@ -50,8 +49,7 @@ impl Waiter {
     /// ask for waits, only a request that would otherwise fail gets one.
     pub fn tolerance(self, effort: Effort, excess: u64, options: &Values) -> Readiness {
         let slack = options.wait_slack.or((options.prefer == Preference::Memory).then_some(0));
-        let is_asked_for =
-            slack.is_some_and(|slack| excess.saturating_sub(slack) > GROWTH_BEFORE_WAITS);
+        let is_asked_for = slack.is_some_and(|slack| excess > slack);
         match effort {
             _ if !self.is_in_order => Readiness::Ready,
             _ if !(self.can_wait && options.stream_waits) => Readiness::InOrder,

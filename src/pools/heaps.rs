@@ -1,6 +1,6 @@
 //! All heaps of a device, each under a lock of its own.
 
-use std::collections::VecDeque;
+use std::collections::BTreeSet;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
@@ -17,8 +17,8 @@ use crate::units::Span;
 pub struct Heaps {
     /// Slots are reused but never removed, so an index is always valid.
     slots: boxcar::Vec<CachePadded<SpinLock<Slot>>>,
-    /// The heaps that need tidying, the one that has waited longest first.
-    untidy: SpinLock<VecDeque<usize>>,
+    /// The heaps that need tidying, and the last that had its turn.
+    untidy: SpinLock<(BTreeSet<usize>, usize)>,
     /// The device's statistics.
     account: Arc<Account>,
 }
@@ -64,13 +64,8 @@ impl Heaps {
         &self.account
     }
 
-    /// For the cached path alone, which calls [`Slot::note_change`] itself.
+    /// For reading, and for the cached path, which calls [`Slot::note_change`] itself.
     #[inline(always)]
-    pub fn slot(&self, index: usize) -> &SpinLock<Slot> {
-        &self.slots[index]
-    }
-
-    /// For reading.
     pub fn lock(&self, index: usize) -> SpinGuard<'_, Slot> {
         self.slots[index].lock()
     }
@@ -96,19 +91,16 @@ impl Heaps {
 
     /// The sum over the pool's heaps. It visits only those that have changed.
     pub fn figures_of(&self, pool: &Pool) -> Figures {
-        for index in pool.family().take_changed() {
-            self.open(index).unlist_as_changed();
-        }
+        pool.family().take_changed().into_iter().for_each(|index| drop(self.open(index)));
         pool.family().total()
     }
 
     /// Up to `most` heaps that need tidying. Those that still do afterwards list themselves again.
     pub fn take_untidy(&self, most: usize) -> Vec<usize> {
-        let mut untidy = self.untidy.lock();
-        let count = most.min(untidy.len());
-        let taken: Vec<usize> = untidy.drain(..count).collect();
-        drop(untidy);
-        taken.iter().for_each(|&index| self.lock(index).unlist_as_untidy());
+        let (untidy, last) = &mut *self.untidy.lock();
+        let in_turn = untidy.range(*last + 1..).chain(untidy.range(..=*last));
+        let taken: Vec<usize> = in_turn.take(most).copied().collect();
+        taken.iter().for_each(|index| *last = untidy.take(index).unwrap_or(*last));
         taken
     }
 
@@ -172,8 +164,8 @@ impl Drop for HeapGuard<'_> {
             return;
         }
         self.slot.report();
-        if self.slot.list_if_untidy() {
-            self.heaps.untidy.lock().push_back(self.slot.index());
+        if self.slot.is_untidy() {
+            self.heaps.untidy.lock().0.insert(self.slot.index());
         }
     }
 }
@@ -190,7 +182,6 @@ impl<'a> Visit<'a> {
 
 impl Drop for Visit<'_> {
     fn drop(&mut self) {
-        let mut heap = HeapGuard { slot: self.heaps.lock(self.index), heaps: self.heaps };
-        heap.end_visit();
+        self.heap().end_visit();
     }
 }

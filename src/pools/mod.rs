@@ -13,4 +13,4 @@ pub use heaps::{Anchor, HeapGuard, HeapId, Visit};
 pub use pool::{Pool, PoolChoice, PoolId, PoolKind};
 pub use shortcuts::{Shortcut, ShortcutCheck, ShortcutKey, Shortcuts};
 pub use slot::{HeapKey, Slot};
-pub use table::{HeapWanted, Pools};
+pub use table::{HeapWanted, Pools, Turn};

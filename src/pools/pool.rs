@@ -7,23 +7,24 @@ use super::family::Family;
 use crate::memory::Budget;
 use crate::options::Options;
 use crate::policy::tuning::FEWEST_FREES_PER_AUDIT;
-use crate::policy::{GrowthBudget, Strategy};
+use crate::policy::{Growth, Strategy};
 use crate::stats::Account;
 use crate::sync::{Mutex, MutexGuard};
+use crate::units::DeviceId;
 
-const SLOT_BITS: u32 = 8;
+const DEVICE_BITS: u32 = 8;
 
-/// A serial number above its device's slot. Never zero, and never reused.
+/// A serial number above its device's number. Never zero, and never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct PoolId(pub u64);
 
 impl PoolId {
-    pub(super) fn new(serial: u64, device_slot: usize) -> PoolId {
-        PoolId(serial << SLOT_BITS | device_slot as u64)
+    pub(super) fn new(serial: u64, device_number: usize) -> PoolId {
+        PoolId(serial << DEVICE_BITS | device_number as u64)
     }
 
-    pub fn device_slot(self) -> usize {
-        (self.0 % (1 << SLOT_BITS)) as usize
+    pub fn device_number(self) -> usize {
+        (self.0 % (1 << DEVICE_BITS)) as usize
     }
 }
 
@@ -67,13 +68,14 @@ pub enum PoolKind {
 
 pub struct Pool {
     id: PoolId,
+    device: DeviceId,
     kind: PoolKind,
     options: Options,
     strategy: Strategy,
     budget: Arc<Budget>,
     account: Option<Arc<Account>>,
     family: Family,
-    growth: Mutex<GrowthBudget>,
+    growth: Mutex<Growth>,
     contents: Mutex<()>,
     is_released: AtomicBool,
     has_stranded_frees: AtomicBool,
@@ -83,6 +85,7 @@ pub struct Pool {
 impl Pool {
     pub(super) fn new(
         id: PoolId,
+        device: DeviceId,
         kind: PoolKind,
         options: Options,
         strategy: Strategy,
@@ -90,6 +93,7 @@ impl Pool {
     ) -> Pool {
         Pool {
             id,
+            device,
             kind,
             options,
             strategy,
@@ -106,6 +110,10 @@ impl Pool {
 
     pub fn id(&self) -> PoolId {
         self.id
+    }
+
+    pub fn device(&self) -> DeviceId {
+        self.device
     }
 
     /// As callers are shown it: `None` for the default pool.
@@ -134,12 +142,12 @@ impl Pool {
         is_due
     }
 
-    /// A plain stream has lost its last block to another, with frees that no fence may ever cover.
+    /// An ordinary stream has lost its last block to another, with frees that no fence may ever cover.
     pub fn note_stranded_frees(&self) {
         self.has_stranded_frees.store(true, Ordering::Relaxed);
     }
 
-    /// Whether its plain streams may leave frees to a later fence, or else to a drain.
+    /// Whether its ordinary streams may leave frees to a later fence, or else to a drain.
     pub fn may_skip_fences(&self) -> bool {
         self.options.oom_wait_ms > 0 && !self.has_stranded_frees.load(Ordering::Relaxed)
     }
@@ -158,7 +166,7 @@ impl Pool {
         &self.family
     }
 
-    pub fn growth(&self) -> MutexGuard<'_, GrowthBudget> {
+    pub fn growth(&self) -> MutexGuard<'_, Growth> {
         self.growth.lock()
     }
 

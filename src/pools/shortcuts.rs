@@ -7,10 +7,10 @@ use super::pool::PoolChoice;
 use crate::heap::StreamCheck;
 use crate::units::StreamHandle;
 
-/// Four times as many as a thread is expected to use in turn, so that few share a first slot.
-const SLOTS: usize = 256;
-/// A shortcut lies within this many slots of its first.
-const SLOTS_SEARCHED: usize = 8;
+/// Four times as many as a thread is expected to use in turn, so that few share a first entry.
+const ENTRIES: usize = 256;
+/// A shortcut lies within this many entries of its first.
+const ENTRIES_SEARCHED: usize = 8;
 
 /// What must be confirmed before a shortcut is taken.
 #[derive(Clone, Copy, Debug)]
@@ -42,19 +42,18 @@ pub struct Shortcut {
 pub struct Shortcuts {
     /// A copy of the one that was used last.
     latest: Cell<Shortcut>,
-    slots: [Cell<Shortcut>; SLOTS],
-    /// For each slot, the number of the call to [`Shortcuts::remember`] that filled it.
-    filled_at: [Cell<u32>; SLOTS],
-    remembered: Cell<u32>,
+    entries: [Cell<Shortcut>; ENTRIES],
+    /// Counts the shortcuts that have displaced another, to vary which.
+    displaced: Cell<usize>,
 }
 
 impl ShortcutKey {
-    fn slots(self) -> impl Iterator<Item = usize> {
+    fn entries(self) -> impl Iterator<Item = usize> {
         const SPREAD: u64 = 0x9e37_79b9_7f4a_7c15;
         let mixed =
             (self.stream.0 as u64).wrapping_add(self.pool.bits() << 12).wrapping_add(self.epoch);
-        let first = (mixed.wrapping_mul(SPREAD) >> (u64::BITS - SLOTS.ilog2())) as usize;
-        (first..first + SLOTS_SEARCHED).map(|slot| slot % SLOTS)
+        let first = (mixed.wrapping_mul(SPREAD) >> (u64::BITS - ENTRIES.ilog2())) as usize;
+        (first..first + ENTRIES_SEARCHED).map(|entry| entry % ENTRIES)
     }
 }
 
@@ -68,15 +67,14 @@ impl Shortcuts {
         };
         Shortcuts {
             latest: Cell::new(UNUSED),
-            slots: [const { Cell::new(UNUSED) }; SLOTS],
-            filled_at: [const { Cell::new(0) }; SLOTS],
-            remembered: Cell::new(0),
+            entries: [const { Cell::new(UNUSED) }; ENTRIES],
+            displaced: Cell::new(0),
         }
     }
 
     #[inline(always)]
     fn position(&self, key: ShortcutKey) -> Option<usize> {
-        key.slots().find(|&slot| self.slots[slot].get().key == key)
+        key.entries().find(|&entry| self.entries[entry].get().key == key)
     }
 
     #[inline(always)]
@@ -87,19 +85,21 @@ impl Shortcuts {
     /// Makes the shortcut for `key` the latest, if there is one.
     #[inline(never)]
     pub fn turn_to(&self, key: ShortcutKey) -> Option<()> {
-        self.position(key).map(|slot| self.latest.set(self.slots[slot].get()))
+        self.position(key).map(|entry| self.latest.set(self.entries[entry].get()))
     }
 
-    /// It replaces the oldest shortcut within reach.
+    /// One that it displaces is remembered again at its next use.
     pub fn remember(&self, shortcut: Shortcut) {
-        let now = self.remembered.get().wrapping_add(1);
-        let age = |&slot: &usize| now.wrapping_sub(self.filled_at[slot].get());
-        let oldest = || shortcut.key.slots().min_by_key(|slot| std::cmp::Reverse(age(slot)));
-        if let Some(slot) = self.position(shortcut.key).or_else(oldest) {
-            self.latest.set(shortcut);
-            self.slots[slot].set(shortcut);
-            self.filled_at[slot].set(now);
-            self.remembered.set(now);
-        }
+        let key = shortcut.key;
+        let unused = || key.entries().find(|&at| self.entries[at].get().key.epoch == 0);
+        let any = || {
+            let count = self.displaced.replace(self.displaced.get() + 1);
+            key.entries().nth(count % ENTRIES_SEARCHED)
+        };
+        self.latest.set(shortcut);
+        self.position(key)
+            .or_else(unused)
+            .or_else(any)
+            .inspect(|&at| self.entries[at].set(shortcut));
     }
 }

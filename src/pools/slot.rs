@@ -30,10 +30,8 @@ pub struct Slot {
     generation: u32,
     /// Calls that are using the heap, or its stream's handle, while it is unlocked.
     visitors: u32,
-    /// Its pool knows that its figures are out of date.
-    is_listed_as_changed: bool,
-    is_listed_as_donor: bool,
-    is_listed_as_untidy: bool,
+    /// Cached calls have made `reported` out of date, and its pool knows that.
+    is_stale: bool,
     /// Requests with its key still go to it.
     is_reachable: bool,
     heap: Heap,
@@ -74,9 +72,7 @@ impl Slot {
         Slot {
             generation: 0,
             visitors: 0,
-            is_listed_as_changed: false,
-            is_listed_as_donor: false,
-            is_listed_as_untidy: false,
+            is_stale: false,
             is_reachable: true,
             heap,
             pool,
@@ -92,7 +88,6 @@ impl Slot {
     /// Puts `next` in this slot, which is vacant. Returns the former contents.
     pub(super) fn refill(&mut self, mut next: Slot) -> Slot {
         (next.generation, next.predecessors) = (self.generation, self.predecessors + 1);
-        next.is_listed_as_untidy = self.is_listed_as_untidy;
         std::mem::replace(self, next)
     }
 
@@ -124,17 +119,17 @@ impl Slot {
 
     /// Whether its pages stay even if its graphs are gone.
     #[inline(always)]
-    pub fn is_pinned_by_its_pool(&self) -> bool {
-        self.order() == Order::Graph && self.pool.is_for_graphs() && !self.pool.is_released()
+    pub fn is_kept_by_its_pool(&self) -> bool {
+        self.is_for_graphs() && self.pool.is_for_graphs() && !self.pool.is_released()
     }
 
     /// Outside captures, a heap that graphs share takes frees as its attached stream's own would.
     #[inline(always)]
     pub fn order_of_frees(&self) -> Order {
         match self.order() {
-            Order::Graph if self.is_reachable && self.is_pinned_by_its_pool() => {
+            Order::Graph if self.is_reachable && self.is_kept_by_its_pool() => {
                 Some(Order::of(self.stream()))
-                    .filter(|&order| order != Order::Plain)
+                    .filter(|&order| order != Order::Ordinary)
                     .unwrap_or(Order::Graph)
             }
             order => order,
@@ -142,7 +137,7 @@ impl Slot {
     }
 
     /// Whether its holes may lie on host pages, or on pages that a wake has anchored to swap them.
-    pub fn may_have_holes_on_host(&self) -> bool {
+    pub fn has_holes_off_device(&self) -> bool {
         let is_marked = self.extents().overflow_bytes() > 0 || self.extents().has_anchors();
         is_marked && (self.order() == Order::Orphan || matches!(self.key, HeapKey::Overflow(_)))
     }
@@ -175,19 +170,10 @@ impl Slot {
     /// Every cached call says this, since it does not stop to report the heap's figures.
     #[inline(always)]
     pub fn note_change(&mut self) {
-        if !self.is_listed_as_changed {
-            self.list_as_changed();
+        if !self.is_stale {
+            self.is_stale = true;
+            self.pool.family().add_changed(self.index);
         }
-    }
-
-    #[inline(never)]
-    fn list_as_changed(&mut self) {
-        self.is_listed_as_changed = true;
-        self.pool.family().add_changed(self.index);
-    }
-
-    pub(super) fn unlist_as_changed(&mut self) {
-        self.is_listed_as_changed = false;
     }
 
     /// Another heap is taking memory from it. Unless that is the first time, it returns whether the
@@ -204,15 +190,13 @@ impl Slot {
     }
 
     /// It has been found to have no idle extent. Its next change lists it again.
-    pub fn unlist_as_donor(&mut self) {
-        if std::mem::take(&mut self.is_listed_as_donor) {
-            self.pool.family().remove_donor(self.index);
-        }
+    pub fn unlist_as_donor(&self) {
+        self.pool.family().remove_donor(self.index);
     }
 
     /// Removes an anchor, which may leave extents idle. False if there is no such anchor.
     pub fn unanchor(&mut self, span: Span) -> bool {
-        if self.order() != Order::Vacant && !std::mem::replace(&mut self.is_listed_as_donor, true) {
+        if self.order() != Order::Vacant {
             self.pool.family().report(self.reported, self.reported, Some(self.index));
         }
         let was_there = self.heap.remove_anchor(span);
@@ -222,13 +206,12 @@ impl Slot {
 
     /// Tells its pool its figures, if they have changed.
     pub(super) fn report(&mut self) {
+        self.is_stale = false;
         let figures = self.figures();
-        if figures != self.reported {
-            let is_new_donor =
-                !self.is_listed_as_donor && figures.held - figures.live >= Idle::shortest_in(self);
-            self.is_listed_as_donor |= is_new_donor;
-            let old = std::mem::replace(&mut self.reported, figures);
-            self.pool.family().report(old, figures, is_new_donor.then_some(self.index));
+        let old = std::mem::replace(&mut self.reported, figures);
+        if figures != old {
+            let may_give = figures.reserved - figures.live >= Idle::shortest_in(self);
+            self.pool.family().report(old, figures, may_give.then_some(self.index));
         }
     }
 
@@ -243,7 +226,7 @@ impl Slot {
             order => Figures {
                 heaps: 1,
                 serving: u64::from(order != Order::Orphan),
-                held: self.extents().bytes(),
+                reserved: self.extents().bytes(),
                 live: counts.live_bytes(),
                 pending: self.pending().total_bytes(),
                 ever_allocated: counts.ever_allocated(),
@@ -252,22 +235,12 @@ impl Slot {
         }
     }
 
-    /// Whether it has just come to need tidying, and is not listed for that yet.
-    pub(super) fn list_if_untidy(&mut self) -> bool {
-        let is_new = !self.is_listed_as_untidy && self.is_untidy();
-        self.is_listed_as_untidy |= is_new;
-        is_new
-    }
-
-    pub(super) fn unlist_as_untidy(&mut self) {
-        self.is_listed_as_untidy = false;
-    }
-
     /// Whether time alone, with no call on the heap, could give it memory to hand on or end it.
-    fn is_untidy(&self) -> bool {
-        let is_leftover =
-            self.pool.is_released() && self.is_listed_as_donor && self.strategy().has_pages();
-        let awaits_graphs = self.order() == Order::Graph && !self.is_pinned_by_its_pool();
+    pub(super) fn is_untidy(&self) -> bool {
+        let is_leftover = self.pool.is_released()
+            && self.strategy().has_pages()
+            && self.pool.family().is_donor(self.index);
+        let awaits_graphs = self.is_for_graphs() && !self.is_kept_by_its_pool();
         !self.pending().is_empty()
             || !self.leftovers().is_empty()
             || is_leftover
@@ -275,12 +248,12 @@ impl Slot {
             || self.is_spent()
     }
 
-    /// Whether its slot may go to another heap. A plain stream may be dead, and if it is not, an
+    /// Whether its slot may go to another heap. An ordinary stream may be dead, and if it is not, an
     /// empty heap is no loss to it.
     pub fn is_spent(&self) -> bool {
         let is_for_overflow =
             matches!(self.key, HeapKey::Overflow(_)) && self.order() != Order::Vacant;
-        (matches!(self.order(), Order::Plain | Order::Orphan) || is_for_overflow)
+        (matches!(self.order(), Order::Ordinary | Order::Orphan) || is_for_overflow)
             && self.is_empty()
             && !self.has_visitors()
     }

@@ -16,16 +16,25 @@ use crate::heap::{Counts, Heap, Order};
 use crate::options::Options;
 use crate::order::{Context, Stream, add_contexts};
 use crate::policy::Strategy;
-use crate::sync::Mutex;
 use crate::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use crate::units::StreamHandle;
+use crate::sync::{Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use crate::units::{DeviceId, StreamHandle};
 
 pub struct Pools {
-    device_slot: usize,
+    device: DeviceId,
+    device_number: usize,
     epoch: AtomicU64,
     has_default: AtomicBool,
     heaps: Heaps,
+    turns: RwLock<()>,
     table: CachePadded<Mutex<Table>>,
+}
+
+/// Whoever moves memory into or out of a heap has one, until that memory is in another heap or in
+/// the queue of returns. A thread has one at most, and does not wait for the device meanwhile.
+pub struct Turn<'a> {
+    _shared: Option<RwLockReadGuard<'a, ()>>,
+    _alone: Option<RwLockWriteGuard<'a, ()>>,
 }
 
 #[derive(Default)]
@@ -78,9 +87,11 @@ impl Table {
 }
 
 impl Pools {
-    pub fn new(device_slot: usize) -> Pools {
+    pub fn new(device: DeviceId, device_number: usize) -> Pools {
         Pools {
-            device_slot,
+            device,
+            turns: RwLock::default(),
+            device_number,
             epoch: AtomicU64::new(new_epoch()),
             has_default: AtomicBool::new(false),
             heaps: Heaps::default(),
@@ -91,6 +102,16 @@ impl Pools {
     #[inline(always)]
     pub fn heaps(&self) -> &Heaps {
         &self.heaps
+    }
+
+    /// It is shared, so threads grow side by side.
+    pub fn turn(&self) -> Turn<'_> {
+        Turn { _shared: Some(self.turns.read()), _alone: None }
+    }
+
+    /// While this lasts no memory is between owners, so what cannot be found is really not there.
+    pub fn turn_alone(&self) -> Turn<'_> {
+        Turn { _shared: None, _alone: Some(self.turns.write()) }
     }
 
     #[inline(always)]
@@ -108,7 +129,7 @@ impl Pools {
     }
 
     pub fn default_id(&self) -> PoolId {
-        PoolId::new(1, self.device_slot)
+        PoolId::new(1, self.device_number)
     }
 
     /// Adding the default pool a second time changes nothing.
@@ -118,11 +139,11 @@ impl Pools {
             PoolKind::Default => self.default_id(),
             PoolKind::Private | PoolKind::ForGraphs => {
                 table.private_pools_made += 1;
-                PoolId::new(table.private_pools_made + 1, self.device_slot)
+                PoolId::new(table.private_pools_made + 1, self.device_number)
             }
         };
         table.pools.entry(id).or_insert_with(|| Entry {
-            pool: Arc::new(Pool::new(id, kind, options, strategy, limit)),
+            pool: Arc::new(Pool::new(id, self.device, kind, options, strategy, limit)),
             references: 1,
             is_asleep: false,
             leader: None,
@@ -280,6 +301,11 @@ impl Pools {
             .map_or(Vec::new(), |entry| entry.heaps.iter().copied().collect())
     }
 
+    /// Those of `pool`, or of the whole device.
+    pub fn heaps_in(&self, pool: Option<&Pool>) -> Vec<usize> {
+        pool.map_or_else(|| (0..self.heaps.count()).collect(), |pool| self.heaps_of(pool.id()))
+    }
+
     /// The heaps whose streams have `handle`.
     pub fn heaps_on(&self, handle: StreamHandle) -> Vec<HeapId> {
         let table = self.table.lock();
@@ -317,6 +343,10 @@ impl Pools {
         let Some(entry) = table.pools.get_mut(&pool.id()) else { return act(&mut false, &mut []) };
         let mut heaps: Vec<_> = entry.heaps.iter().map(|&index| self.heaps.open(index)).collect();
         act(&mut entry.is_asleep, &mut heaps)
+    }
+
+    pub fn is_asleep(&self, id: PoolId) -> bool {
+        self.with_sleep_state(id, |is_asleep| is_asleep)
     }
 
     /// Runs `act` with whether the pool is asleep, which cannot change meanwhile.

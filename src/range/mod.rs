@@ -78,8 +78,8 @@ impl Ranges {
         self.nodes.get(id)
     }
 
-    pub fn is_held(&self, id: NodeId, start: Address) -> bool {
-        self.get(id).is_some_and(|node| node.state == State::Held && node.start == start)
+    pub fn is_aside(&self, id: NodeId, start: Address) -> bool {
+        self.get(id).is_some_and(|node| node.state == State::Aside && node.start == start)
     }
 
     pub fn hole_count(&self, class: SizeClass) -> u64 {
@@ -148,7 +148,7 @@ impl Ranges {
         block
     }
 
-    /// Splits off the first `len` bytes of a range as a held range.
+    /// Splits off the first `len` bytes of a range as a range that is set aside.
     fn split_front(&mut self, id: NodeId, len: u64) -> NodeId {
         let front = self.nodes.take_unused();
         split_front(&mut self.nodes, id, len, front);
@@ -181,40 +181,40 @@ impl Ranges {
         self.nodes[block].marked = true;
     }
 
-    /// Ends a block, leaving its range held.
+    /// Ends a block, leaving its range set aside.
     pub fn end(&mut self, block: NodeId) {
         self.index.remove(&mut self.nodes, block);
-        self.nodes[block].state = State::Held;
+        self.nodes[block].state = State::Aside;
     }
 
     /// Keeps a hole from being used or merged.
-    pub fn hold(&mut self, hole: NodeId) {
+    pub fn set_aside(&mut self, hole: NodeId) {
         self.bins.remove(&mut self.nodes, hole);
-        self.nodes[hole].state = State::Held;
+        self.nodes[hole].state = State::Aside;
     }
 
-    /// Raises the stamp of a held range.
-    pub fn restamp(&mut self, held: NodeId, stamp: Stamp) {
-        self.nodes[held].stamp = self[held].stamp.max(stamp);
+    /// Raises the stamp of a range that is set aside.
+    pub fn restamp(&mut self, aside: NodeId, stamp: Stamp) {
+        self.nodes[aside].stamp = self[aside].stamp.max(stamp);
     }
 
-    /// The length of the hole that releasing a held range would make.
-    pub fn merged_len(&self, held: NodeId) -> u64 {
-        let sides = [self[held].before, self[held].after].map(|side| &self[side]);
+    /// The length of the hole that releasing a range that is set aside would make.
+    pub fn merged_len(&self, aside: NodeId) -> u64 {
+        let sides = [self[aside].before, self[aside].after].map(|side| &self[side]);
         let holes = sides.iter().filter(|side| side.state == State::Free);
-        self[held].len + holes.map(|side| side.len).sum::<u64>()
+        self[aside].len + holes.map(|side| side.len).sum::<u64>()
     }
 
-    /// Makes a held range a hole stamped no earlier than `stamp`, merged with its neighbours, in
+    /// Makes a range that is set aside a hole stamped no earlier than `stamp`, merged with its neighbours, in
     /// constant time.
-    pub fn release(&mut self, held: NodeId, stamp: Stamp) -> NodeId {
-        debug_assert_eq!(self[held].state, State::Held);
+    pub fn release(&mut self, aside: NodeId, stamp: Stamp) -> NodeId {
+        debug_assert_eq!(self[aside].state, State::Aside);
         let (nodes, unused) = self.nodes.split();
-        merge(nodes, unused, &mut self.bins, held, stamp)
+        merge(nodes, unused, &mut self.bins, aside, stamp)
     }
 }
 
-/// Gives the first `len` bytes of a range to the unused node `front`, which is then held.
+/// Gives the first `len` bytes of a range to the unused node `front`, which is then set aside.
 #[inline(always)]
 fn split_front(nodes: &mut [Node], id: NodeId, len: u64, front: NodeId) {
     let rest = &mut nodes[id];
@@ -222,7 +222,7 @@ fn split_front(nodes: &mut [Node], id: NodeId, len: u64, front: NodeId) {
     (rest.start, rest.len, rest.before) = (start + len, rest.len - len, front);
     let node = &mut nodes[front];
     (node.start, node.len, node.stamp, node.class) = (start, len, stamp, class);
-    (node.before, node.after, node.state) = (before, id, State::Held);
+    (node.before, node.after, node.state) = (before, id, State::Aside);
     nodes[before].after = front;
 }
 

@@ -26,7 +26,7 @@ pub enum State {
     /// A block: in the index.
     Live,
     /// None of these, until its owner says.
-    Held,
+    Aside,
 }
 
 /// What the owner remembers about a block.

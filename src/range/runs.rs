@@ -29,27 +29,27 @@ pub struct RunEnd {
 impl Ranges {
     /// Adds `span` as a run of its own, and returns its one hole.
     pub fn add_apart(&mut self, span: Span, class: SizeClass, stamp: Stamp) -> NodeId {
-        let held = self.add_run(span, class);
-        self.release(held, stamp)
+        let aside = self.add_run(span, class);
+        self.release(aside, stamp)
     }
 
     /// Adds `span`, joined to the runs of its class that it touches. Returns the hole around it.
     pub fn add_joined(&mut self, span: Span, class: SizeClass, stamp: Stamp) -> NodeId {
-        let held = self.add_run(span, class);
+        let aside = self.add_run(span, class);
         self.join_at(span.end());
         self.join_at(span.start);
-        self.release(held, stamp)
+        self.release(aside, stamp)
     }
 
     fn add_run(&mut self, span: Span, class: SizeClass) -> NodeId {
         let (start, len) = (span.start, span.len);
-        let held =
-            self.nodes.insert(Node { start, len, class, state: State::Held, ..Node::default() });
+        let aside =
+            self.nodes.insert(Node { start, len, class, state: State::Aside, ..Node::default() });
         let run = Run { head: self.add_edge(start, class), tail: self.add_edge(span.end(), class) };
-        self.link(run.head, held);
-        self.link(held, run.tail);
+        self.link(run.head, aside);
+        self.link(aside, run.tail);
         self.runs.insert(start, run);
-        held
+        aside
     }
 
     fn add_edge(&mut self, start: Address, class: SizeClass) -> NodeId {
@@ -73,7 +73,7 @@ impl Ranges {
         }
     }
 
-    /// Removes `span`, which lies in the held range `id`. Returns what is left on each side, held.
+    /// Removes `span`, which lies in the held range `id`. Returns what is left on each side, aside.
     pub fn cut(&mut self, id: NodeId, span: Span) -> impl Iterator<Item = NodeId> + use<> {
         let whole = self[id].span();
         let below =
@@ -148,7 +148,7 @@ impl Ranges {
             end = node.span().end();
             match node.state {
                 State::Edge => return Err("edges are at the ends of runs"),
-                State::Held => {}
+                State::Aside => {}
                 State::Live => {
                     blocks += 1;
                     check(self.find_block(node.start) == Some(id), "a block is in the index")?;

@@ -30,7 +30,7 @@ fn agrees_with_a_plain_array() {
                         model[units(wanted)].fill(State::Live);
                         blocks.push(wanted);
                     } else {
-                        ranges.hold(hole);
+                        ranges.set_aside(hole);
                         for rest in ranges.cut(hole, wanted) {
                             ranges.release(rest, Stamp(0));
                         }

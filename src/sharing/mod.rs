@@ -51,7 +51,7 @@ impl Sharing {
         let endpoint = started.map_or_else(|| server::start(allocator), Ok)?;
         *started = Some(endpoint);
         drop(started);
-        let key = device.export(heap, address, random_id()?)?;
+        let key = device.sharing().export(heap, address, random_id()?)?;
         Ok(Ticket { endpoint, address, key })
     }
 

@@ -38,7 +38,7 @@ fn spawn(body: impl FnOnce() + Send + 'static) -> Result<()> {
 /// The ticket's block, if it is still live.
 pub fn find<'a>(allocator: &'a Allocator, ticket: &Ticket) -> Result<(&'a Device, Export)> {
     let (device, heap) = allocator.owner(ticket.address).map_err(|_| Export::gone())?;
-    Ok((device, device.find_export(heap, ticket.address, ticket.key)?))
+    Ok((device, device.sharing().find_export(heap, ticket.address, ticket.key)?))
 }
 
 fn serve(allocator: &Allocator, channel: &Channel) {
@@ -53,7 +53,7 @@ fn answer(allocator: &Allocator, channel: &Channel) -> Result<()> {
     let Export { block, memory, .. } = export;
     let allocation = export.pages.is_empty().then(|| {
         let _work = BackgroundWork::begin();
-        device.while_exported(&export, |driver| driver.export_allocation(memory.start))
+        device.sharing().while_exported(&export, |driver| driver.export_allocation(memory.start))
     });
     channel.send_offer(&Offer {
         offset: block.start - memory.start,
@@ -64,7 +64,8 @@ fn answer(allocator: &Allocator, channel: &Channel) -> Result<()> {
     for page in &export.pages {
         channel.await_page_request()?;
         let _work = BackgroundWork::begin();
-        let fd = device.while_exported(&export, |driver| driver.export_page(page.handle))?;
+        let fd =
+            device.sharing().while_exported(&export, |driver| driver.export_page(page.handle))?;
         channel.send_page(page.len, &fd)?;
     }
     Ok(())

@@ -12,7 +12,7 @@ use crossbeam_utils::CachePadded;
 use super::Foreign;
 use super::ledger::{Amounts, Ledger, Totals};
 use crate::policy::tuning::{
-    BORROWINGS_FOR_SHARED_LEDGER, CALLS_FOR_OWN_LEDGER, LENDERS_ASKED, MOST_OWN_LEDGERS,
+    BORROWINGS_FOR_SHARED_LEDGER, CALLS_FOR_OWN_LEDGER, HEAPS_IN_A_CALL, MOST_OWN_LEDGERS,
     TRIES_FOR_EACH_LENDER,
 };
 use crate::sync::SpinLock;
@@ -242,7 +242,7 @@ impl Member {
         let keepers = self.account.keepers();
         let first = self.ledger.allocations() as usize % keepers.len();
         let in_turn = keepers.iter().cycle().skip(first);
-        let asked = in_turn.take(LENDERS_ASKED.min(TRIES_FOR_EACH_LENDER * (keepers.len() - 1)));
+        let asked = in_turn.take(HEAPS_IN_A_CALL.min(TRIES_FOR_EACH_LENDER * (keepers.len() - 1)));
         let others =
             asked.map(|heap| heap.load(Ordering::Relaxed)).filter(|&heap| heap != self.heap);
         others.filter_map(|heap| try_lock(heap as usize)).any(|mut heap| {

@@ -322,7 +322,7 @@ impl Program<'_> {
 
     fn remove_anchor(&self, device: u32, span: Span) {
         let (_, heap) = self.allocator.owner(span.start).unwrap();
-        self.gpu(device).remove_anchor(heap, span).unwrap();
+        self.gpu(device).sharing().remove_anchor(heap, span).unwrap();
     }
 
     fn toggle_anchor(&mut self) -> Option<()> {
@@ -333,7 +333,7 @@ impl Program<'_> {
         let block = self.pick_block().filter(|block| block.target != Target::Pinned)?;
         let (device, heap) = self.allocator.owner(block.span.start).unwrap();
         let has_overflowed = self.sim.host_page_bytes_under(block.span) > 0;
-        assert_eq!(device.add_anchor(heap, block.span).is_err(), has_overflowed);
+        assert_eq!(device.sharing().add_anchor(heap, block.span).is_err(), has_overflowed);
         (!has_overflowed).then_some(())?;
         self.anchors.push((block.device, block.span));
         Some(())

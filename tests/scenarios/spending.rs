@@ -1,6 +1,6 @@
 //! A pool spends memory to save time while the card has room, and is tight when it has not.
 
-use vralloc::device::{Patience, Trim};
+use vralloc::device::{Occasion, Trim};
 use vralloc::units::{GIB, KIB, MIB, Span, StreamHandle};
 
 use crate::rig::Rig;
@@ -145,7 +145,7 @@ fn a_pool_that_is_emptied_at_every_wait_makes_few_pages_even_on_a_full_card() {
         let before = calls(&rig, "create_page");
         rig.free(rig.allocate(1024 * MIB, StreamHandle::LEGACY));
         rig.sim.finish_all();
-        let of_finished = Trim { patience: Patience::FOR_FINISHED_WORK, ..Trim::to(0) };
+        let of_finished = Trim { occasion: Occasion::WorkFinished, ..Trim::to(0) };
         rig.gpu().trim(None, of_finished).unwrap();
         calls(&rig, "create_page") - before
     };

@@ -2,12 +2,12 @@
 
 use super::attempt::Attempt;
 use super::host_part::HostPart;
-use super::survey::{Found, survey, total_len};
+use super::survey::{survey, total_len};
 use crate::device::fencing;
-use crate::device::parts::Block;
-use crate::device::returning::{passed_mappings, take_for_driver};
+use crate::device::request::Block;
+use crate::device::returning::{Found, passed_mappings, take_for_driver};
 use crate::error::{Error, ErrorKind, Result};
-use crate::heap::{Order, Taken};
+use crate::heap::Taken;
 use crate::memory::{Extent, Lineup, Page, Site};
 use crate::policy::tuning::{PAGES_IN_A_POOL, UNUSABLE_TAIL};
 use crate::policy::{Effort, LARGEST_OVERSHOOT, Need, Readiness, is_round};
@@ -108,7 +108,7 @@ fn place_over_host_pages(
     host_pages: Span,
 ) -> Block {
     let (need, spec) = (attempt.need(), attempt.spec());
-    if need.class == SizeClass::Small || heap.order() == Order::Graph {
+    if need.class == SizeClass::Small || heap.is_for_graphs() {
         return attempt.place(heap, hole);
     }
     let start = Address((host_pages.end() - need.block_len).0 & !(spec.alignment - 1));
@@ -119,7 +119,7 @@ fn place_over_host_pages(
 
 /// Claims the run end with the longest hole, and enough unused addresses beyond it.
 fn claim_stub<'a>(attempt: &Attempt<'a>) -> Option<(Stub, Site<'a>)> {
-    let (memory, need, heap) = (&attempt.parts().memory, attempt.need(), attempt.heap());
+    let (memory, need, heap) = (attempt.memory(), attempt.need(), attempt.heap());
     let stub_at = |end: RunEnd| {
         let hole = end.hole.map(|hole| heap.ranges()[hole].span());
         let len = hole.map_or(0, |hole| hole.len);
@@ -174,7 +174,7 @@ fn map_pages(
     let pages: Vec<Page> =
         moved.iter().flat_map(|taken| &taken.extents).filter_map(Extent::page).collect();
     let short = missing.saturating_sub(pages.iter().map(|page| page.len).sum());
-    let (memory, pool) = (&attempt.parts().memory, attempt.pool());
+    let (memory, pool) = (attempt.memory(), attempt.pool());
     let mapped = new_page_sizes(attempt, short).and_then(|new_sizes| {
         on_host.gather(attempt, short.saturating_sub(new_sizes.iter().sum()))?;
         let lineup = Lineup { moved: &pages, new_sizes: &new_sizes, on_host: on_host.pages() };
@@ -233,9 +233,9 @@ fn new_page_sizes(attempt: &mut Attempt<'_>, bytes: u64) -> Result<Vec<u64>> {
     }
     let (room, reach) = (attempt.room_under_limits(), attempt.reach());
     // Some systems count memory as used that they would give up when asked.
-    let memory = &attempt.parts().memory;
+    let memory = attempt.memory();
     if (free + 1..=room).contains(&bytes) && reach.headroom == 0 && memory.could_create(bytes) {
-        free = attempt.parts().total_bytes.saturating_sub(memory.budget().reserved()).max(bytes);
+        free = attempt.memory().total_bytes().saturating_sub(memory.budget().reserved()).max(bytes);
     }
     let fitting = bytes.min(room.min(free) / GRANULE * GRANULE);
     match fitting {
@@ -256,18 +256,20 @@ fn release_other_class(attempt: &mut Attempt<'_>, bytes: u64) -> u64 {
         SizeClass::Large => SizeClass::Small,
     };
     // A few pages would only have to be made again.
-    let few = if attempt.is_tight() { 0 } else { attempt.family().held / PAGES_IN_A_POOL };
+    let few = if attempt.is_tight() { 0 } else { attempt.family().reserved / PAGES_IN_A_POOL };
     let found =
         survey(attempt, other, Readiness::Ready, bytes, |found| total_len(found) > bytes.max(few));
     if total_len(&found) <= few || attempt.try_raise(bytes) {
         return 0;
     }
-    let (parts, memory) = (attempt.parts(), &attempt.parts().memory);
-    let returns = take_for_driver(parts, attempt.turn(), &found, bytes, |_, _, _| ());
+    let (pools, memory) = (attempt.pools(), attempt.memory());
+    let (turn, mut left) = (attempt.turn(), bytes);
+    let returns = found.iter().flat_map(|one| take_for_driver(pools, memory, turn, one, &mut left));
+    let returns: Vec<_> = returns.collect();
     let released = returns.iter().map(|one| one.span.len).sum();
     attempt.pool().growth().note_moves(returns.len() as u64);
     // A page that the driver refuses is offered again at the next trim.
-    memory.finish_returns(memory.begin_returns(returns)).map_or(0, |()| released)
+    memory.give_back(returns).map_or(0, |()| released)
 }
 
 /// Until the stream passes `stamp` a moved page is mapped twice, which stream order makes safe.
@@ -283,13 +285,13 @@ fn list_old_mappings(heap: &mut HeapGuard<'_>, moved: &[Taken], stamp: Stamp) {
 
 /// Unmaps the old mappings that are passed already, and fences the rest for a later call.
 fn unmap_when_passed(attempt: &Attempt<'_>, stamp: Stamp) {
-    let (parts, mut heap) = (attempt.parts(), attempt.heap());
+    let (pools, memory, mut heap) = (attempt.pools(), attempt.memory(), attempt.heap());
     let (id, is_unfenced) = (heap.id(), heap.timeline().readiness(stamp) == Readiness::Unfenced);
     let returns = passed_mappings(attempt.turn(), &mut heap);
     drop(heap);
     if is_unfenced && attempt.route().is_in_order() {
-        fencing::fence_late(parts, id, attempt.stream());
+        fencing::fence_late(pools, id, attempt.stream());
     }
     // What the driver refuses is offered again at the next trim.
-    let _ = parts.memory.finish_returns(parts.memory.begin_returns(returns));
+    let _ = memory.give_back(returns);
 }

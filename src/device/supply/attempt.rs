@@ -4,22 +4,23 @@ use std::cell::{Cell, OnceCell};
 
 use super::Reach;
 use crate::device::fencing;
-use crate::device::parts::{Block, Parts, Turn};
+use crate::device::request::Block;
 use crate::device::route::Route;
 use crate::driver::Place;
 use crate::error::Result;
 use crate::heap::{Idle, Placed, Taken};
-use crate::memory::Extent;
+use crate::memory::{Extent, Memory};
 use crate::order::{Barrier, PlannedFence, Stream};
 use crate::policy::{BlockSpec, Effort, Need, PageRequest, Readiness, Waiter, is_frugal, is_roomy};
-use crate::pools::{Figures, HeapGuard, HeapId, Pool};
+use crate::pools::{Figures, HeapGuard, HeapId, Pool, Pools, Turn};
 use crate::range::{NodeId, Stamp};
 use crate::stats::Counter;
 use crate::units::Span;
 
 /// The context of the heap's stream is entered throughout.
 pub struct Attempt<'a> {
-    parts: &'a Parts,
+    pools: &'a Pools,
+    memory: &'a Memory,
     turn: &'a Turn<'a>,
     route: &'a Route<'a>,
     /// The heap's.
@@ -38,7 +39,7 @@ pub struct Attempt<'a> {
 
 impl<'a> Attempt<'a> {
     pub fn new(
-        parts: &'a Parts,
+        (pools, memory): (&'a Pools, &'a Memory),
         turn: &'a Turn<'a>,
         route: &'a Route<'a>,
         spec: BlockSpec,
@@ -48,7 +49,7 @@ impl<'a> Attempt<'a> {
     ) -> Attempt<'a> {
         let pool = route.pool();
         let need = pool.strategy().need(&spec, effort >= Effort::Tight);
-        let mut family = parts.pools.heaps().figures_of(pool);
+        let mut family = pools.heaps().figures_of(pool);
         family.live += need.block_len;
         pool.growth().note_allocated(family.ever_allocated);
         let allowance = match effort {
@@ -57,7 +58,8 @@ impl<'a> Attempt<'a> {
         };
         let (free_bytes, lack) = Default::default();
         Attempt {
-            parts,
+            pools,
+            memory,
             turn,
             route,
             stream,
@@ -72,8 +74,12 @@ impl<'a> Attempt<'a> {
         }
     }
 
-    pub fn parts(&self) -> &'a Parts {
-        self.parts
+    pub fn pools(&self) -> &'a Pools {
+        self.pools
+    }
+
+    pub fn memory(&self) -> &'a Memory {
+        self.memory
     }
 
     pub fn turn(&self) -> &'a Turn<'a> {
@@ -123,7 +129,7 @@ impl<'a> Attempt<'a> {
     // Whether to grow.
 
     pub fn may_grow_by(&self, bytes: u64) -> bool {
-        self.family.held + bytes <= self.allowance && bytes <= self.room_under_limits()
+        self.family.reserved + bytes <= self.allowance && bytes <= self.room_under_limits()
     }
 
     /// Whether memory may be spent to save time.
@@ -133,15 +139,15 @@ impl<'a> Attempt<'a> {
 
     /// Whether the pool may grow by `bytes` after all, since reuse is costing it too much.
     pub fn try_raise(&mut self, bytes: u64) -> bool {
-        let (Figures { held, live, .. }, options) = (self.family, self.pool().options());
+        let (Figures { reserved, live, .. }, options) = (self.family, self.pool().options());
         let room = || self.room_under_limits().min(self.free_bytes());
         // What it holds too much already could not be helped, and is not charged.
-        let excess = (held + bytes).saturating_sub(self.allowance).min(bytes);
+        let excess = (reserved + bytes).saturating_sub(self.allowance).min(bytes);
         let is_granted = self.may_spend()
-            && is_roomy(bytes, held, room())
+            && is_roomy(bytes, reserved, room())
             && self.pool().growth().try_raise(excess, live, options);
         if is_granted {
-            self.allowance = self.allowance.max(held + bytes);
+            self.allowance = self.allowance.max(reserved + bytes);
         }
         is_granted
     }
@@ -149,8 +155,8 @@ impl<'a> Attempt<'a> {
     /// Whether the request has left plenty of room, as far as the attempt had to find out.
     pub fn was_roomy(&self) -> bool {
         let free = self.free_bytes.get().map(|free| free.saturating_sub(self.need.hole_len));
-        let room = self.room_under_limits().min(free.unwrap_or(self.parts.total_bytes));
-        !self.is_tight() && is_roomy(0, self.family.held + self.need.hole_len, room)
+        let room = self.room_under_limits().min(free.unwrap_or(self.memory.total_bytes()));
+        !self.is_tight() && is_roomy(0, self.family.reserved + self.need.hole_len, room)
     }
 
     /// What the driver had left when it was first asked. If it cannot say, the last attempt still
@@ -160,21 +166,21 @@ impl<'a> Attempt<'a> {
     }
 
     pub fn free_bytes_now(&self) -> u64 {
-        let free = self.parts.driver.memory_info().map_or(0, |memory| memory.free);
+        let free = self.memory.driver().memory_info().map_or(0, |memory| memory.free);
         free.saturating_sub(self.reach.headroom)
     }
 
     pub fn room_under_limits(&self) -> u64 {
-        self.parts.memory.room(self.pool().budget())
+        self.memory.room(self.pool().budget())
     }
 
     pub fn page_request(&self, missing: u64, room: u64) -> PageRequest {
-        let (Figures { held, live, heaps, .. }, growth) = (self.family, self.pool().growth());
+        let (Figures { reserved, live, heaps, .. }, growth) = (self.family, self.pool().growth());
         let may_spend = self.may_spend();
         PageRequest {
             missing,
             block_len: self.need.hole_len,
-            held,
+            reserved,
             live,
             room,
             is_tight: self.is_tight(),
@@ -185,8 +191,7 @@ impl<'a> Attempt<'a> {
 
     /// Notes that `bytes` of new memory could not be had.
     pub fn note_lack(&self, bytes: u64) {
-        let free =
-            if self.parts.memory.place() == Place::Pinned { u64::MAX } else { self.free_bytes() };
+        let free = if self.memory.place() == Place::Pinned { u64::MAX } else { self.free_bytes() };
         self.lack.set(bytes.saturating_sub(self.room_under_limits().min(free)));
     }
 
@@ -198,9 +203,9 @@ impl<'a> Attempt<'a> {
     pub fn tolerance(&self) -> Readiness {
         let waiter = Waiter {
             is_in_order: self.route.is_in_order(),
-            can_wait: self.parts.driver.can_wait_across_streams(),
+            can_wait: self.memory.driver().can_wait_across_streams(),
         };
-        let excess = (self.family.held + self.need.hole_len).saturating_sub(self.allowance);
+        let excess = (self.family.reserved + self.need.hole_len).saturating_sub(self.allowance);
         waiter.tolerance(self.effort, excess, self.pool().options())
     }
 
@@ -214,7 +219,7 @@ impl<'a> Attempt<'a> {
         idle: &Idle,
         choose: impl FnOnce(&HeapGuard<'_>, Option<bool>) -> Span,
     ) -> Result<Option<Taken>> {
-        let reopen = || self.parts.pools.heaps().reopen(donor);
+        let reopen = || self.pools.heaps().reopen(donor);
         if idle.readiness > Readiness::InOrder {
             let Some(fences) = reopen().and_then(|heap| idle.fences(&heap)) else {
                 return Ok(None);
@@ -235,7 +240,7 @@ impl<'a> Attempt<'a> {
     }
 
     pub fn count(&self, counter: Counter) {
-        self.parts.memory.count(self.pool().budget(), counter, 1);
+        self.memory.count(self.pool().budget(), counter, 1);
     }
 
     /// The stamp after which the device has finished with `taken`. If the stream was made to wait,
@@ -251,7 +256,7 @@ impl<'a> Attempt<'a> {
     pub fn record(&self, planned: Option<PlannedFence>) {
         if let Some(planned) = planned {
             let heap = self.heap().id();
-            fencing::record(self.parts, heap, self.stream, planned, Barrier::Avoid);
+            fencing::record(self.pools, heap, self.stream, planned, Barrier::Avoid);
         }
     }
 
@@ -264,7 +269,7 @@ impl<'a> Attempt<'a> {
     ) -> NodeId {
         let len = extents.iter().map(|extent| extent.span.len).sum();
         let span = Span { start: extents[0].span.start, len };
-        self.parts.memory.directory().assign(span, self.parts.owner(heap.index()));
+        self.memory.assign(span, heap.index());
         heap.add_extents(extents, stamp)
     }
 
@@ -275,6 +280,6 @@ impl<'a> Attempt<'a> {
     }
 
     pub fn finish(&self, heap: HeapGuard<'_>, placed: Placed) -> Block {
-        self.route.finish(self.parts, heap, placed)
+        self.route.finish(self.pools, heap, placed)
     }
 }

@@ -2,52 +2,33 @@
 
 use super::attempt::Attempt;
 use crate::device::fencing::{self, Poll};
-use crate::device::parts::Block;
-use crate::driver::Place;
+use crate::device::request::Block;
 use crate::error::Result;
-use crate::heap::Order;
-use crate::policy::tuning::{GROWTH_BEFORE_WAITS, HOLES_PER_HOST, HOSTS_ASKED, POOL_PER_GUEST};
-use crate::policy::{Effort, Readiness, Reuse, shared_pinned_size};
+use crate::policy::tuning::{HEAPS_IN_A_CALL, HOLES_PER_SIBLING, POOL_PER_GUEST};
+use crate::policy::{Effort, Readiness, Reuse};
 use crate::pools::Slot;
 use crate::range::NodeId;
 use crate::stats::Counter;
 use crate::units::{MIN_ALIGNMENT, SizeClass};
 
-/// A hole that the quick search missed, or a pending range behind a device-side wait.
-pub fn in_own_heap(attempt: &mut Attempt<'_>) -> Result<Option<Block>> {
-    let (need, strategy) = (attempt.need(), attempt.pool().strategy());
-    if strategy.reuse() == Reuse::Never {
-        return Ok(None);
-    }
+/// A hole that the quick search has missed, if it is no longer than `longest`.
+pub fn in_own_heap(attempt: &Attempt<'_>, longest: u64) -> Option<Block> {
     if attempt.is_tight() {
-        fencing::poll_pending(attempt.parts(), attempt.route().index(), Poll::Thorough);
+        fencing::poll_pending(attempt.pools(), attempt.route().index(), Poll::Thorough);
     }
-    let mut heap = attempt.heap();
+    let (need, mut heap) = (attempt.need(), attempt.heap());
     if let Some(placed) = heap.place(*attempt.spec()) {
-        return Ok(Some(attempt.finish(heap, placed)));
+        return Some(attempt.finish(heap, placed));
     }
-    let may_search = strategy.has_pages() || attempt.is_tight();
-    if let Some(hole) = may_search.then(|| heap.search(need.class, need, |_| true)).flatten() {
-        return Ok(Some(attempt.place(heap, hole)));
-    }
-    // The quick search spares long idle segments, but a new pinned one could be as long.
-    if attempt.parts().memory.place() == Place::Pinned && strategy.reuse() == Reuse::Split {
-        let longest = shared_pinned_size(attempt.pool().budget().reserved());
-        let hole = heap.search(need.class, need, |_| true);
-        if let Some(hole) = hole.filter(|&hole| heap.ranges()[hole].len <= longest) {
-            return Ok(Some(attempt.place(heap, hole)));
-        }
-    }
-    let pending = heap.pending().bytes(Readiness::Prompt);
-    drop(heap);
-    let may_wait = strategy.reuse() == Reuse::Split
-        && attempt.tolerance() >= Readiness::Prompt
-        && (attempt.is_tight() || pending >= GROWTH_BEFORE_WAITS);
-    if may_wait { wait_for_pending(attempt) } else { Ok(None) }
+    let hole = (longest > 0).then(|| heap.search(need.class, need, |_| true))??;
+    (heap.ranges()[hole].len <= longest).then(|| attempt.place(heap, hole))
 }
 
-/// Makes the stream wait for the oldest pending range that, once merged, is long enough.
-fn wait_for_pending(attempt: &Attempt<'_>) -> Result<Option<Block>> {
+/// Makes the stream wait, if it may, for the oldest pending range that is long enough once merged.
+pub fn behind_a_wait(attempt: &Attempt<'_>) -> Result<Option<Block>> {
+    if attempt.tolerance() < Readiness::Prompt {
+        return Ok(None);
+    }
     let (heap, need) = (attempt.heap(), attempt.need());
     let Some(entry) = heap.pending().iter().find(|entry| {
         entry.readiness() == Readiness::Prompt
@@ -66,27 +47,22 @@ fn wait_for_pending(attempt: &Attempt<'_>) -> Result<Option<Block>> {
     let Some((hole, _)) = heap.release_pending(serial, node) else { return Ok(None) };
     let planned = heap.plan_prompt_fence();
     // Another thread on this stream may have used a neighbouring hole meanwhile.
-    let block = match heap.ranges()[hole].len >= need.hole_len {
-        true => Some(attempt.place(heap, hole)),
-        false => {
-            drop(heap);
-            None
-        }
-    };
+    let fits = heap.ranges()[hole].len >= need.hole_len;
+    let block = Some(heap).filter(|_| fits).map(|heap| attempt.place(heap, hole));
     attempt.record(Some(planned));
     Ok(block)
 }
 
 /// A hole of either class: in the stream's own heap, or a finished one in any heap of the pool.
 pub fn in_any_heap(attempt: &Attempt<'_>) -> Option<Block> {
-    let (parts, pool) = (attempt.parts(), attempt.pool());
-    let is_frozen = attempt.heap().order() == Order::Graph;
+    let (pools, pool) = (attempt.pools(), attempt.pool());
+    let is_frozen = attempt.heap().is_for_graphs();
     if attempt.effort() != Effort::Last || is_frozen || pool.strategy().reuse() == Reuse::Never {
         return None;
     }
-    parts.pools.heaps_of(pool.id()).into_iter().find_map(|index| {
-        let heap = parts.pools.heaps().open(index);
-        if !may_host(attempt, &heap) {
+    pools.heaps_of(pool.id()).into_iter().find_map(|index| {
+        let heap = pools.heaps().open(index);
+        if !can_take_guest(attempt, &heap) {
             return None;
         }
         let is_in_order = index == attempt.route().index() && attempt.route().is_in_order();
@@ -100,42 +76,41 @@ pub fn in_any_heap(attempt: &Attempt<'_>) -> Option<Block> {
 /// A finished hole in a partly used page of a sibling, for a heap that is a small part of its pool.
 /// Such holes cannot move, and with many streams they are most of what is idle.
 pub fn as_guest(attempt: &Attempt<'_>) -> Option<Block> {
-    let (heaps, need, mut own) = (attempt.parts().pools.heaps(), attempt.need(), attempt.heap());
-    let is_minor = own.extents().bytes() < attempt.family().held / POOL_PER_GUEST;
-    let may_visit = is_minor
-        && own.strategy().has_pages()
-        && own.order() != Order::Graph
-        && own.may_be_a_guest();
+    let (heaps, need, mut own) = (attempt.pools().heaps(), attempt.need(), attempt.heap());
+    let is_minor = own.extents().bytes() < attempt.family().reserved / POOL_PER_GUEST;
+    let may_visit = is_minor && !own.is_for_graphs() && own.may_be_a_guest();
     drop(own);
     if !may_visit || attempt.may_grow_by(need.hole_len) {
         return None;
     }
     let (count, first) =
         (heaps.count(), (attempt.family().ever_allocated / MIN_ALIGNMENT) as usize);
-    (first..first + count.min(HOSTS_ASKED)).map(|index| index % count).find_map(|index| {
+    (first..first + count.min(HEAPS_IN_A_CALL)).map(|index| index % count).find_map(|index| {
         let find = |must_be_finished: bool| {
-            let host = heaps.open(index);
+            let sibling = heaps.open(index);
             let is_suitable = |&hole: &NodeId| {
-                let node = &host.ranges()[hole];
-                (!must_be_finished || host.timeline().has_passed(node.stamp))
-                    && host.extents().whole_part(node.span()).is_none()
+                let node = &sibling.ranges()[hole];
+                (!must_be_finished || sibling.timeline().has_passed(node.stamp))
+                    && sibling.extents().whole_part(node.span()).is_none()
             };
-            let holes = host.ranges().holes(need.class, need.hole_len);
-            let hole =
-                holes.take(HOLES_PER_HOST).find(is_suitable).filter(|_| may_host(attempt, &host));
-            hole.map(|hole| (host, hole))
+            let holes = sibling.ranges().holes(need.class, need.hole_len);
+            let hole = holes
+                .take(HOLES_PER_SIBLING)
+                .find(is_suitable)
+                .filter(|_| can_take_guest(attempt, &sibling));
+            hole.map(|hole| (sibling, hole))
         };
-        let host = find(false)?.0.id();
-        heaps.reopen(host)?.ask_for_fence();
-        fencing::poll_timeline(attempt.parts(), index);
-        find(true).map(|(host, hole)| attempt.place(host, hole))
+        let sibling = find(false)?.0.id();
+        heaps.reopen(sibling)?.ask_for_fence();
+        fencing::poll_timeline(attempt.pools(), index);
+        find(true).map(|(sibling, hole)| attempt.place(sibling, hole))
     })
 }
 
-fn may_host(attempt: &Attempt<'_>, heap: &Slot) -> bool {
+fn can_take_guest(attempt: &Attempt<'_>, heap: &Slot) -> bool {
     heap.pool().id() == attempt.pool().id()
-        && heap.order() != Order::Graph
-        && !heap.may_have_holes_on_host()
+        && !heap.is_for_graphs()
+        && !heap.has_holes_off_device()
         && heap.extents().bare().is_empty()
         && heap.can_serve(attempt.stream())
 }

@@ -28,7 +28,7 @@ impl HostPart {
         self.pages = reused.flat_map(|on_host| on_host.pages()).copied().collect();
         let missing = len - self.reused.iter().map(|(extent, _)| extent.span.len).sum::<u64>();
         let (pool, context) = (attempt.pool().budget(), &attempt.stream().context);
-        let host_pages = attempt.parts().memory.host_pages();
+        let host_pages = attempt.memory().host_pages();
         self.pages.extend(host_pages.take(pool, context, Purpose::Overflow, missing)?);
         Ok(())
     }
@@ -53,7 +53,7 @@ impl HostPart {
     pub fn give_back(self, attempt: &Attempt<'_>) {
         let (pool, context) = (attempt.pool().budget(), &attempt.stream().context);
         let others = &self.pages[self.reused.len()..];
-        attempt.parts().memory.host_pages().keep_idle(pool, context, others);
+        attempt.memory().host_pages().keep_idle(pool, context, others);
         for (extent, stamp) in self.reused {
             attempt.heap().leftovers_mut().0.add_host_pages([extent], stamp);
         }

@@ -4,20 +4,21 @@ mod assemble;
 mod attempt;
 mod holes;
 mod host_part;
+mod plain;
 mod refill;
 mod survey;
 mod takeover;
 
 use attempt::Attempt;
 
-use super::parts::{Block, Parts, Request, Turn};
+use super::overflow;
+use super::request::{Block, Request};
 use super::route::Route;
-use crate::driver::Place;
 use crate::error::{Error, ErrorKind, Result};
+use crate::memory::Memory;
+use crate::policy::Effort;
 use crate::policy::tuning::{DEVICE_PER_HEADROOM, HEADROOM};
-use crate::policy::{Effort, Reuse, pinned_segment_size, segment_size};
-use crate::pools::Pool;
-use crate::range::Stamp;
+use crate::pools::{Pool, Pools, Turn};
 
 pub enum Supplied {
     Block(Block),
@@ -39,15 +40,16 @@ pub struct Reach {
 
 impl Reach {
     /// That of an ordinary attempt.
-    pub fn of(parts: &Parts, pool: &Pool, request: &Request) -> Reach {
-        let headroom = HEADROOM.min(parts.total_bytes / DEVICE_PER_HEADROOM);
-        let headroom = if parts.may_overflow(pool, request) { headroom } else { 0 };
+    pub fn of(memory: &Memory, pool: &Pool, request: &Request) -> Reach {
+        let headroom = HEADROOM.min(memory.total_bytes() / DEVICE_PER_HEADROOM);
+        let headroom = if overflow::is_allowed(memory, pool, request) { headroom } else { 0 };
         Reach { headroom, to_host: false }
     }
 }
 
 pub fn supply(
-    parts: &Parts,
+    pools: &Pools,
+    memory: &Memory,
     turn: &Turn<'_>,
     route: &Route<'_>,
     request: &Request,
@@ -64,10 +66,15 @@ pub fn supply(
     let stream = heap.stream().clone();
     drop(heap);
     let _entry = stream.context.enter()?;
-    let mut attempt = Attempt::new(parts, turn, route, request.block, effort, reach, &stream);
-    match in_order_of_cost(&mut attempt) {
+    let mut attempt =
+        Attempt::new((pools, memory), turn, route, request.block, effort, reach, &stream);
+    let block = match route.pool().strategy().has_pages() {
+        true => pages_in_order_of_cost(&mut attempt),
+        false => plain::in_order_of_cost(&mut attempt),
+    };
+    match block.or_else(|error| holes::in_any_heap(&attempt).ok_or(error)) {
         Ok(block) => {
-            let live = parts.pools.heaps().figures_of(route.pool()).live;
+            let live = pools.heaps().figures_of(route.pool()).live;
             route.pool().growth().note_live(live);
             let is_roomy = attempt.was_roomy();
             route.heap().fit_fences_to(is_roomy, route.pool().may_skip_fences());
@@ -80,39 +87,14 @@ pub fn supply(
     }
 }
 
-fn in_order_of_cost(attempt: &mut Attempt<'_>) -> Result<Block> {
-    if let Some(block) = refill::in_place(attempt) {
+fn pages_in_order_of_cost(attempt: &mut Attempt<'_>) -> Result<Block> {
+    if let Some(block) = refill::in_place(attempt).or_else(|| holes::in_own_heap(attempt, u64::MAX))
+    {
         return Ok(block);
     }
-    if let Some(block) = holes::in_own_heap(attempt)? {
+    if let Some(block) = holes::behind_a_wait(attempt)?.or_else(|| holes::as_guest(attempt)) {
         return Ok(block);
     }
-    if let Some(block) = holes::as_guest(attempt) {
-        return Ok(block);
-    }
-    if let Some(block) = takeover::idle_extents(attempt)? {
-        return Ok(block);
-    }
-    let grown = match attempt.pool().strategy().has_pages() {
-        true => assemble::from_pages(attempt),
-        false => add_plain_allocation(attempt),
-    };
-    grown.or_else(|error| holes::in_any_heap(attempt).ok_or(error))
-}
-
-fn add_plain_allocation(attempt: &mut Attempt<'_>) -> Result<Block> {
-    let (memory, need) = (&attempt.parts().memory, attempt.need());
-    let len = match attempt.pool().strategy().reuse() {
-        Reuse::Split if memory.place() == Place::Pinned => {
-            let held = attempt.pool().budget().reserved();
-            pinned_segment_size(need.hole_len, held, attempt.family().live, attempt.is_tight())
-        }
-        Reuse::Split => segment_size(need.hole_len, attempt.is_tight()),
-        Reuse::Whole | Reuse::Never => need.hole_len,
-    };
-    let extent = memory.allocate_plain(attempt.pool().budget(), need.class, len);
-    let extent = extent.inspect_err(|_| attempt.note_lack(len))?;
-    let mut heap = attempt.heap();
-    let hole = attempt.add_extents(&mut heap, vec![extent], Stamp::default());
-    Ok(attempt.place(heap, hole))
+    let taken = takeover::idle_extents(attempt, takeover::best_pages)?;
+    taken.map_or_else(|| assemble::from_pages(attempt), Ok)
 }

@@ -2,13 +2,12 @@
 
 use super::attempt::Attempt;
 use crate::device::fencing;
+use crate::device::returning::Found;
 use crate::heap::{Idle, Looker};
 use crate::policy::Readiness;
 use crate::policy::tuning::{HEAPS_IN_A_SURVEY, HOLES_IN_A_SURVEY};
 use crate::pools::HeapId;
 use crate::units::{GRANULE, SizeClass};
-
-pub type Found = Vec<(HeapId, Idle)>;
 
 pub fn total_len(found: &[(HeapId, Idle)]) -> u64 {
     found.iter().map(|(_, idle)| idle.span.len).sum()
@@ -19,7 +18,7 @@ pub fn candidates(attempt: &Attempt<'_>) -> Vec<usize> {
     let (pool, own) = (attempt.pool(), attempt.route().index());
     // The list of donors can be a moment behind other threads, which a last attempt cannot afford.
     let mut heaps = if attempt.is_tight() {
-        attempt.parts().pools.heaps_of(pool.id())
+        attempt.pools().heaps_of(pool.id())
     } else {
         pool.family().donors()
     };
@@ -63,9 +62,9 @@ pub fn survey(
 }
 
 fn look(attempt: &Attempt<'_>, index: usize, class: SizeClass) -> Found {
-    let (parts, route) = (attempt.parts(), attempt.route());
-    fencing::poll_timeline(parts, index);
-    let mut heap = parts.pools.heaps().open(index);
+    let (pools, route) = (attempt.pools(), attempt.route());
+    fencing::poll_timeline(pools, index);
+    let heap = pools.heaps().open(index);
     if heap.pool().id() != attempt.pool().id() || !heap.can_serve(attempt.stream()) {
         return Found::new();
     }
@@ -93,12 +92,12 @@ fn look(attempt: &Attempt<'_>, index: usize, class: SizeClass) -> Found {
 }
 
 fn fence_briefly(attempt: &Attempt<'_>, heaps: &[HeapId]) {
-    let (parts, route) = (attempt.parts(), attempt.route());
+    let (pools, route) = (attempt.pools(), attempt.route());
     for &heap in heaps {
         if heap.index == route.index() && route.is_in_order() {
-            fencing::fence_late(parts, heap, attempt.stream());
+            fencing::fence_late(pools, heap, attempt.stream());
         }
-        fencing::fence_from_outside(parts, heap);
+        fencing::fence_from_outside(pools, heap);
     }
-    fencing::poll_briefly(parts, heaps);
+    fencing::poll_briefly(pools, heaps);
 }

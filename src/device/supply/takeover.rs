@@ -2,22 +2,25 @@
 //! share its addresses.
 
 use super::attempt::Attempt;
-use super::survey::{Found, survey};
-use crate::device::parts::Block;
+use super::survey::survey;
+use crate::device::request::Block;
+use crate::device::returning::Found;
 use crate::error::Result;
-use crate::heap::{Idle, Order, Taken};
-use crate::policy::{Readiness, Reuse};
+use crate::heap::{Idle, Taken};
+use crate::policy::Readiness;
 use crate::pools::HeapId;
 use crate::units::GRANULE;
 
-pub fn idle_extents(attempt: &mut Attempt<'_>) -> Result<Option<Block>> {
+/// Picks, from what is idle in address order, extents side by side that are long enough.
+type Choice = for<'a> fn(&Attempt<'_>, &'a [(HeapId, Idle)]) -> &'a [(HeapId, Idle)];
+
+pub fn idle_extents(attempt: &mut Attempt<'_>, best_stretch: Choice) -> Result<Option<Block>> {
     let (need, heap) = (attempt.need(), attempt.heap());
     let is_alone =
-        attempt.family().heaps == 1 && heap.order() != Order::Graph && heap.pending().is_empty();
+        attempt.family().heaps == 1 && !heap.is_for_graphs() && heap.pending().is_empty();
     drop(heap);
     let growth = need.hole_len.next_multiple_of(GRANULE);
-    if is_alone || attempt.may_grow_by(growth) || attempt.pool().strategy().reuse() == Reuse::Never
-    {
+    if is_alone || attempt.may_grow_by(growth) {
         return Ok(None);
     }
     let has_enough = |found: &mut Found| {
@@ -45,32 +48,21 @@ pub fn idle_extents(attempt: &mut Attempt<'_>) -> Result<Option<Block>> {
     outcome.map(|()| block)
 }
 
-/// The idle extents, side by side and long enough, that are the least trouble to take.
-fn best_stretch<'a>(
+/// The lowest pages, like holes, among those that are the least trouble to take.
+pub fn best_pages<'a>(
     attempt: &Attempt<'_>,
     by_address: &'a [(HeapId, Idle)],
 ) -> &'a [(HeapId, Idle)] {
-    let (len, strategy) = (attempt.need().hole_len, attempt.pool().strategy());
     let stretch_from = |first: usize| {
         let rest = &by_address[first..];
-        let (heap, Idle { span, .. }) = rest[0];
-        if !strategy.has_pages() {
-            let fits = match strategy.reuse() {
-                Reuse::Split => span.len >= len && heap.index != attempt.route().index(),
-                Reuse::Whole | Reuse::Never => span.len == len,
-            };
-            return fits.then_some(&rest[..1]);
-        }
+        let (start, len) = (rest[0].1.span.start, attempt.need().hole_len);
         let touching =
             rest.chunk_by(|(_, below), (_, above)| below.span.end() == above.span.start).next()?;
-        let last = touching.iter().position(|(_, idle)| idle.span.end() - span.start >= len)?;
+        let last = touching.iter().position(|(_, idle)| idle.span.end() - start >= len)?;
         Some(&rest[..=last])
     };
     let trouble = |stretch: &&[(HeapId, Idle)]| {
-        let readiness =
-            stretch.iter().map(|(_, idle)| idle.readiness.max(Readiness::InOrder)).max();
-        // Pages go lowest first, like holes; a segment cannot be split between heaps.
-        (readiness, if strategy.has_pages() { 0 } else { stretch[0].1.span.len })
+        stretch.iter().map(|(_, idle)| idle.readiness.max(Readiness::InOrder)).max()
     };
     (0..by_address.len()).filter_map(stretch_from).min_by_key(trouble).unwrap_or_default()
 }

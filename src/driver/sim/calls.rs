@@ -26,7 +26,8 @@ impl Sim {
     }
 
     fn infallible_call(&self, name: &'static str) -> MutexGuard<'_, State> {
-        let is_under_spin_lock = SpinLockUse::current().held > 0;
+        let is_under_spin_lock = SpinLockUse::current().held > 0
+            && !matches!(name, "capture_status" | "stream_id" | "current_context_id");
         if let Some(observe) = self.observer.get() {
             observe(name);
         }
