@@ -418,6 +418,10 @@ typedef struct {
   bool on_pages;
 } vralloc_range;
 
+typedef void *(*vralloc_malloc_hook)(size_t bytes);
+
+typedef void (*vralloc_free_hook)(void *ptr);
+
 /**
  * Plain bytes that name an exported block. Copy them to the other process in any way.
  */
@@ -841,6 +845,11 @@ vralloc_status vralloc_pool_route_stream(vralloc_device device, void *stream, vr
 vralloc_status vralloc_pool_route_thread(vralloc_pool pool, vralloc_pool *previous);
 
 /**
+ * The pool that vralloc_pool_route_thread has given this thread: 0 if none, or if it is released.
+ */
+vralloc_status vralloc_pool_of_thread(vralloc_pool *out);
+
+/**
  * Writes the number of the pool's live blocks, and unless `blocks` is NULL the blocks.
  */
 vralloc_status vralloc_pool_save(vralloc_pool pool,
@@ -900,6 +909,15 @@ vralloc_status vralloc_anchor_add(void *ptr, size_t bytes);
  * Undoes one vralloc_anchor_add with the same arguments.
  */
 vralloc_status vralloc_anchor_remove(void *ptr, size_t bytes);
+
+/**
+ * Gives a pair of functions like malloc and free, for a framework that takes no more than those.
+ * They serve `device`, one of the first 32 GPUs, on VRALLOC_NO_STREAM and from any thread. If one
+ * fails, it prints the cause to standard error, and `allocate` returns NULL.
+ */
+vralloc_status vralloc_hooks_get(vralloc_device device,
+                                 vralloc_malloc_hook *allocate,
+                                 vralloc_free_hook *deallocate);
 
 /**
  * Lets processes of the same user, in the same network namespace, open a GPU block until it is

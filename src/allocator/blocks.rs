@@ -171,6 +171,11 @@ impl Allocator {
         THREAD.with(|thread| thread.pool.replace(choice)).id()
     }
 
+    /// The pool that [`Allocator::route_thread`] has chosen, unless it has been released since.
+    pub fn pool_of_thread(&self) -> Option<PoolId> {
+        THREAD.with(|thread| thread.pool.get()).id().filter(|&id| self.device_of_pool(id).is_ok())
+    }
+
     /// Like [`Device::wake`], and it asks the neighbours for memory if it must.
     pub fn wake(&self, pool: PoolId) -> Result<()> {
         pressure::wake(self, self.device_of_pool(pool)?, pool)

@@ -25,6 +25,8 @@ pub mod pools;
 
 pub mod ranges;
 
+mod hooks;
+
 mod sharing;
 
 mod diagnostics;
