@@ -19,16 +19,20 @@ endif()
 # Out of the build folder's top, where find_package would take them for an install.
 set(generated "${PROJECT_BINARY_DIR}/generated")
 
+set(shim_dir "${CMAKE_INSTALL_DATAROOTDIR}/vralloc/torch_shim")
+install(DIRECTORY torch_shim/ DESTINATION "${shim_dir}")
+
 set(config_dir "${CMAKE_INSTALL_LIBDIR}/cmake/vralloc")
 configure_package_config_file(cmake/vralloc-config.cmake.in "${generated}/vralloc-config.cmake"
   INSTALL_DESTINATION "${config_dir}"
-  PATH_VARS CMAKE_INSTALL_LIBDIR CMAKE_INSTALL_INCLUDEDIR)
+  PATH_VARS CMAKE_INSTALL_LIBDIR CMAKE_INSTALL_INCLUDEDIR shim_dir)
 write_basic_package_version_file("${generated}/vralloc-config-version.cmake"
   COMPATIBILITY SameMajorVersion)
 install(FILES
   "${generated}/vralloc-config.cmake"
   "${generated}/vralloc-config-version.cmake"
   cmake/vralloc-targets.cmake
+  cmake/vralloc-torch.cmake
   cmake/vralloc-exports.txt
   DESTINATION "${config_dir}")
 

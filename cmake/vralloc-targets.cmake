@@ -14,6 +14,12 @@ function(_vralloc_import_targets library_dir include_dir)
     IMPORTED_SONAME ${_vralloc_soname}
     INTERFACE_INCLUDE_DIRECTORIES "${include_dir}")
 
+  # The adapter is a header, which needs the program's own ONNX Runtime.
+  add_library(vralloc::onnxruntime INTERFACE IMPORTED ${ARGN})
+  set_target_properties(vralloc::onnxruntime PROPERTIES
+    INTERFACE_COMPILE_FEATURES cxx_std_17
+    INTERFACE_LINK_LIBRARIES vralloc::vralloc)
+
   add_library(vralloc::vralloc_static STATIC IMPORTED ${ARGN})
   set_target_properties(vralloc::vralloc_static PROPERTIES
     IMPORTED_LOCATION "${library_dir}/libvralloc.a"

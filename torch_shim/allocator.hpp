@@ -36,7 +36,8 @@ class Allocator final : public NewestAllocator {
   void pass_for_native() { passes_for_native_ = true; }
 
   std::string name() override {
-    // PyTorch asserts that `backend:` names its allocator whenever it parses its settings.
+    // PyTorch asserts that `backend:` names its allocator whenever it parses its settings. Only the
+    // caller gives that away: the first parse has no hook, nor has any before 2.11.
     const bool is_parser_asking =
         library_of(__builtin_return_address(0)).dli_fbase == library_of(&c10::cuda::device_count).dli_fbase;
     return is_parser_asking ? blocks_.native.name() : passes_for_native_ ? "native" : "vralloc";
@@ -68,6 +69,7 @@ class Allocator final : public NewestAllocator {
     if (bytes == 0 || stream == c10::cuda::getCurrentCUDAStream(device).stream()) {
       return allocate_on_current_stream(bytes, device);
     }
+    state_of(device);
     return blocks_.allocate(bytes, device, stream);
   }
 
@@ -83,7 +85,7 @@ class Allocator final : public NewestAllocator {
     if (!data.get() || data.get_deleter() != &deleter) return;
     if (blocks_.ledger.is_native(data.get())) return blocks_.native.record_stream(data, stream);
     const cudaStream_t handle = stream.stream();
-    OwnStreams &streams = blocks_.at(stream.device_index()).streams;
+    OwnStreams &streams = state_of(stream.device_index()).streams;
     streams.attach(stream, handle);
     // To vralloc, a null handle is the default stream of the block's own GPU.
     const bool is_others_default = !handle && stream.device() != data.device();
@@ -108,10 +110,10 @@ class Allocator final : public NewestAllocator {
     for (DeviceIndex device = 0; device < blocks_.device_count(); ++device) {
       // A released pool gives its memory back by itself.
       if (pool == kNoPool) {
-        ++blocks_.at(device).caches_emptied;
+        ++state_of(device).caches_emptied;
         empty_cache_of(device);
       }
-      blocks_.at(device).pools.forget_emptied();
+      state_of(device).pools.forget_emptied();
     }
     blocks_.native.empty_cache(pool);
     if (!blocks_.history.enabled()) return;
@@ -122,13 +124,13 @@ class Allocator final : public NewestAllocator {
 
   void setMemoryFraction(double fraction, DeviceIndex device) override {
     TORCH_CHECK(0 <= fraction && fraction <= 1, "the fraction must be from 0 to 1, not ", fraction);
-    Gpu &state = blocks_.at(device);
+    Gpu &state = state_of(device);
     check(vralloc_limit_set(gpu(device), limit_for(fraction, device)));
     state.fraction = fraction;
   }
 
   double getMemoryFraction(DeviceIndex device) override {
-    const double last_set = blocks_.at(device).fraction;
+    const double last_set = state_of(device).fraction;
     const vralloc_stats stats = stats_of(device);
     if (!stats.initialized || stats.limit_bytes == limit_for(last_set, device)) return last_set;
     return std::min(1.0, static_cast<double>(stats.limit_bytes) / total_bytes(device));
@@ -137,7 +139,7 @@ class Allocator final : public NewestAllocator {
   void cacheInfo(DeviceIndex device, size_t *largest) override { *largest = available_bytes(device); }
 
   DeviceStats getDeviceStats(DeviceIndex device) override {
-    Gpu &state = blocks_.at(device);
+    Gpu &state = state_of(device);
     DeviceStats stats = device_stats(device, state.pools, blocks_.native);
     stats.num_ooms = state.out_of_memory_errors;
     stats.num_sync_all_streams += state.caches_emptied;
@@ -146,8 +148,8 @@ class Allocator final : public NewestAllocator {
 
   void resetAccumulatedStats(DeviceIndex device) override {
     reset_stats(device, VRALLOC_RESET_TOTALS, &CUDAAllocator::resetAccumulatedStats);
-    blocks_.at(device).out_of_memory_errors = 0;
-    blocks_.at(device).caches_emptied = 0;
+    state_of(device).out_of_memory_errors = 0;
+    state_of(device).caches_emptied = 0;
   }
 
   void resetPeakStats(DeviceIndex device) override {
@@ -326,7 +328,7 @@ class Allocator final : public NewestAllocator {
     if (bytes == 0) return nullptr;
     const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream(device);
     const cudaStream_t handle = stream.stream();
-    blocks_.at(device).streams.attach(stream, handle);
+    state_of(device).streams.attach(stream, handle);
     return blocks_.allocate(bytes, device, handle, is_workspace);
   }
 
@@ -336,13 +338,16 @@ class Allocator final : public NewestAllocator {
     return c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None;
   }
 
-  Pools &pools(DeviceIndex device) {
-    if (!initialized()) init(c10::cuda::device_count());
-    return blocks_.at(device).pools;
+  // A C++ program may ask before anything has made PyTorch call `init`.
+  Gpu &state_of(DeviceIndex device) {
+    if (C10_UNLIKELY(!initialized())) init(c10::cuda::device_count());
+    return blocks_.at(device);
   }
 
+  Pools &pools(DeviceIndex device) { return state_of(device).pools; }
+
   template <class Reset> void reset_stats(DeviceIndex device, uint32_t what, Reset reset_native) {
-    blocks_.at(device);
+    state_of(device);
     check(vralloc_stats_reset(gpu(device), what));
     if (CUDAAllocator *native = blocks_.native.if_started()) (native->*reset_native)(device);
   }

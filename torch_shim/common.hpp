@@ -51,11 +51,11 @@ inline vralloc_stats stats_of(DeviceIndex device) {
   return stats;
 }
 
-// The pool that `vralloc.Pool.use()` has given this thread, or 0.
+// The pool that `vralloc.Pool.use()` or `vralloc::scoped_pool` has given this thread, or 0.
 inline vralloc_pool pool_of_thread() {
   vralloc_pool pool = 0;
-  check(vralloc_pool_route_thread(0, &pool));
-  return vralloc_pool_route_thread(pool, nullptr) == VRALLOC_OK ? pool : 0;
+  check(vralloc_pool_of_thread(&pool));
+  return pool;
 }
 
 inline size_t total_bytes(DeviceIndex device) {

@@ -1,6 +1,6 @@
 // Everything that differs between releases of PyTorch. The rest of the shim sees the newest one.
 //
-// `TORCH_HAS_name` is 1 if `name` occurs in PyTorch's allocator headers, which `_shim.py` searches.
+// Each `TORCH_HAS_` flag is 1 if the rest of its name is in PyTorch's allocator headers, which the build searches.
 // A version number would not do: a pre-release may have any part of its release's interface.
 #pragma once
 

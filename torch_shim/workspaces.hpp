@@ -14,14 +14,8 @@ namespace vralloc_torch {
 
 class Workspaces {
  public:
-  // The `vralloc.Pool.use()` blocks that are open, in all threads.
-  static inline std::atomic<int> open_scopes{0};
-
-  // Whether the allocation that will return to `caller` is a workspace that would go to such a pool.
-  static bool is_at_risk(void *caller) {
-    return C10_UNLIKELY(open_scopes.load(std::memory_order_relaxed) != 0) && is_workspace(caller) &&
-           pool_of_thread() != 0;
-  }
+  // Whether the allocation that will return to `caller` is a workspace that would go to the thread's pool.
+  static bool is_at_risk(void *caller) { return C10_UNLIKELY(pool_of_thread() != 0) && is_workspace(caller); }
 
  private:
   // Nothing but its caller tells a workspace from a tensor. PyTorch has only a few such callers.

@@ -18,7 +18,7 @@ def tag(name: str) -> Iterator[None]:
     previous = ctypes.c_char_p()
     c_api().tag_set(as_text(name, "a tag"), previous)
     try:
-        with followed_by_frameworks(is_pool=False):
+        with followed_by_frameworks():
             yield
     finally:
         c_api().tag_set(previous, None)

@@ -50,7 +50,7 @@ class Pool:
         previous = ctypes.c_uint64()
         c_api().pool_route_thread(self._handle, previous)
         try:
-            with followed_by_frameworks(is_pool=True):
+            with followed_by_frameworks():
                 yield self
         finally:
             try:

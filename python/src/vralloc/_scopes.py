@@ -3,8 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 
-# Each is told whether the scope is a pool's.
-Hook = Callable[[bool], contextlib.AbstractContextManager[object]]
+Hook = Callable[[], contextlib.AbstractContextManager[object]]
 _hooks: list[Hook] = []
 
 
@@ -13,8 +12,8 @@ def add_hook(hook: Hook) -> None:
 
 
 @contextlib.contextmanager
-def followed_by_frameworks(*, is_pool: bool) -> Iterator[None]:
+def followed_by_frameworks() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for hook in _hooks:
-            stack.enter_context(hook(is_pool))
+            stack.enter_context(hook())
         yield

@@ -16,6 +16,7 @@ from vralloc._errors import Error
 from vralloc._library import NATIVE_FOLDER, SONAME
 
 OLDEST = (2, 8)
+SHIM_SONAME = "libvralloc_torch.so"
 SOURCES = NATIVE_FOLDER / "torch_shim"
 _ALLOCATOR_HEADERS = ("c10/c*/*Allocator*.h", "ATen/core/CachingHostAllocator.h")
 
@@ -53,7 +54,7 @@ def find_or_compile(build: Build) -> Path:
     prebuilt = NATIVE_FOLDER / "lib" / prebuilt_name(build.version)
     if build.cxx11_abi and prebuilt.exists():
         return prebuilt
-    cached = _cache_folder() / f"torch-{build.version}-{_digest(build)}.so"
+    cached = _cache_folder() / f"libvralloc_torch-{build.version}-{_digest(build)}.so"
     if not cached.exists():
         try:
             _compile_once(build, cached)
@@ -88,9 +89,8 @@ def _compile_once(build: Build, target: Path) -> None:
         sys.stderr.write(f"vralloc: compiling its shim for PyTorch {build.version}, once, into {target.parent}\n")
         partial = target.with_suffix(f".{os.urandom(8).hex()}.partial")
         try:
-            compile_shim(
-                build, [NATIVE_FOLDER / "include", *_cuda_headers(build)], NATIVE_FOLDER / "lib" / SONAME, partial
-            )
+            headers = [NATIVE_FOLDER / "include", *_cuda_headers(build)]
+            compile_shim(build, SOURCES, headers, NATIVE_FOLDER / "lib" / SONAME, partial)
             partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
@@ -124,21 +124,23 @@ def _compiler(build: Build) -> list[str]:
     )
 
 
-def _feature_flags(build: Build) -> list[str]:
+def _feature_flags(build: Build, sources: Path) -> list[str]:
     """Says which of the names that versions.hpp asks about are in this PyTorch's interface."""
-    asked = set(re.findall(r"#if !?TORCH_HAS_(\w+)", (SOURCES / "versions.hpp").read_text()))
+    asked = set(re.findall(r"TORCH_HAS_(\w+)", (sources / "versions.hpp").read_text()))
     headers = [header for pattern in _ALLOCATOR_HEADERS for header in (build.folder / "include").glob(pattern)]
     code = re.sub(r"//.*", "", "\n".join(header.read_text("utf-8") for header in headers))
     present = set(re.findall(r"\w+", code))
     return [f"-DTORCH_HAS_{name}={name in present:d}" for name in sorted(asked)]
 
 
-def compile_shim(build: Build, headers: Sequence[Path], library: Path, output: Path, flags: Sequence[str] = ()) -> None:
+def compile_shim(
+    build: Build, sources: Path, headers: Sequence[Path], library: Path, output: Path, flags: Sequence[str] = ()
+) -> None:
     """`headers` are the folders of vralloc's and CUDA's headers, and `library` is libvralloc."""
     command = [*_compiler(build), "-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-shared", "-fvisibility=hidden", *flags]
-    command += [f"-D_GLIBCXX_USE_CXX11_ABI={build.cxx11_abi:d}", *_feature_flags(build)]
+    command += [f"-D_GLIBCXX_USE_CXX11_ABI={build.cxx11_abi:d}", *_feature_flags(build, sources)]
     command += [f"-isystem{folder}" for folder in [build.folder / "include", *headers]]
-    command += [str(SOURCES / "shim.cpp"), "-o", str(output), str(library)]
+    command += [str(sources / "shim.cpp"), "-o", str(output), f"-Wl,-soname,{SHIM_SONAME}", str(library)]
     # The CUDA runtime is not linked: the shim gets whichever version libc10_cuda brings.
     command += [f"-L{build.folder / 'lib'}", "-lc10", "-lc10_cuda", "-ltorch_cpu"]
     result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
