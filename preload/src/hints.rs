@@ -10,6 +10,13 @@ use crate::{linker, process};
 /// Set by `vralloc run`.
 const SWITCH: &str = "VRALLOC_RUN_HINTS";
 
+const TORCH: &str = "/libc10_cuda.so";
+const TORCH_SHIM: &str = "/libvralloc_torch";
+const NO_TORCH_SHIM: &str = "PyTorch keeps a pool of its own despite VRALLOC_TORCH, which works \
+    through an adapter that must be built for this very PyTorch. For Python, install the vralloc \
+    package beside it. For C++, link the program to vralloc::torch, or preload the \
+    libvralloc_torch.so which that target builds";
+
 struct Framework {
     /// A part of the path of one of its libraries.
     library: &'static str,
@@ -20,15 +27,15 @@ struct Framework {
 
 const FRAMEWORKS: [Framework; 4] = [
     Framework {
-        library: "/libc10_cuda.so",
+        library: TORCH,
         settings: &[
-            ("VRALLOC_TORCH", ""),
             ("PYTORCH_NO_CUDA_MEMORY_CACHING", ""),
             ("PYTORCH_ALLOC_CONF", "cudamallocasync"),
             ("PYTORCH_CUDA_ALLOC_CONF", "cudamallocasync"),
         ],
         hint: "PyTorch keeps a pool of its own. To put it on vralloc, install the Python package \
-               and set VRALLOC_TORCH=1, or else set PYTORCH_CUDA_ALLOC_CONF=backend:cudaMallocAsync",
+               and set VRALLOC_TORCH=1, link a C++ program to vralloc::torch, or else set \
+               PYTORCH_CUDA_ALLOC_CONF=backend:cudaMallocAsync",
     },
     Framework {
         library: "/xla_cuda_plugin.so",
@@ -57,6 +64,14 @@ fn holds(variable: &str, text: &str) -> bool {
     value.contains(text) && !["", "0", "false", "no", "off"].contains(&value.as_str())
 }
 
+fn hint_for(framework: &Framework) -> Option<&'static str> {
+    match framework.library {
+        TORCH if linker::is_loaded(TORCH_SHIM) => None,
+        TORCH if holds("VRALLOC_TORCH", "") => Some(NO_TORCH_SHIM),
+        _ => Some(framework.hint),
+    }
+}
+
 /// For each allocation that could be such a pool's. A look at the loaded libraries is slow, so it
 /// comes ever more seldom.
 pub fn note_allocation() {
@@ -70,8 +85,9 @@ pub fn note_allocation() {
         if linker::is_loaded(framework.library)
             && !was_seen.swap(true, Relaxed)
             && !framework.settings.iter().any(|&(variable, text)| holds(variable, text))
+            && let Some(hint) = hint_for(framework)
         {
-            process::say(format_args!("{}. (--no-hints turns this off.)", framework.hint));
+            process::say(format_args!("{hint}. (--no-hints turns this off.)"));
         }
     }
 }

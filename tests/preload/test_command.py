@@ -28,7 +28,6 @@ def test_one_flag_sets_jax_up():
 @pytest.mark.parametrize(
     ("library", "advice", "taken"),
     [
-        ("libc10_cuda.so", "VRALLOC_TORCH=1", {"VRALLOC_TORCH": 1}),
         ("libc10_cuda.so", "backend:cudaMallocAsync", {"PYTORCH_ALLOC_CONF": "backend:cudaMallocAsync"}),
         ("xla_cuda_plugin.so", "--jax", {"XLA_PYTHON_CLIENT_ALLOCATOR": "cuda_async"}),
         ("libtensorflow_framework.so.2", "cuda_malloc_async", {"TF_GPU_ALLOCATOR": "cuda_malloc_async"}),
@@ -41,6 +40,15 @@ def test_it_says_once_how_to_reach_a_framework_with_its_own_pool(churn, tmp_path
     assert advice in hint
     assert plain(COMMAND, "run", "--", *churn, **loaded, **taken).warnings == []
     assert plain(COMMAND, "run", "--no-hints", "--", *churn, **loaded).warnings == []
+
+
+def test_only_the_shim_silences_the_hint_for_pytorch(churn, tmp_path):
+    libraries = [tmp_path / "libc10_cuda.so", tmp_path / "libvralloc_torch.so"]
+    for library in libraries:
+        plain("cc", "-shared", "-xc", "/dev/null", "-o", library)
+    (hint,) = plain(COMMAND, "run", "--", *churn, LD_PRELOAD=libraries[0], VRALLOC_TORCH=1).warnings
+    assert "despite VRALLOC_TORCH" in hint and "vralloc::torch" in hint
+    assert plain(COMMAND, "run", "--", *churn, LD_PRELOAD=":".join(map(str, libraries))).warnings == []
 
 
 def test_arguments_stay_as_they_are():
