@@ -1,5 +1,5 @@
 // The C++ interface of vralloc. It needs C++17 and no CUDA or HIP header.
-// The adapters are included on their own: <vralloc/thrust.hpp>, <vralloc/cccl.hpp>, <vralloc/rmm.hpp>.
+// The adapters in <vralloc/> are included on their own: thrust, cccl, rmm, onnxruntime and dlpack.hpp.
 #pragma once
 
 #include <vralloc/buffer.hpp>

@@ -17,6 +17,7 @@ PLACES = {
     "libvralloc_preload.so": "lib/libvralloc_preload.so",
     "vralloc": "bin/vralloc",
 }
+GLUE = {"cupy/glue.c": "libvralloc_cupy.so", "_dlpack.c": "libvralloc_dlpack.so"}
 
 
 def build_with_cargo() -> Path:
@@ -28,9 +29,8 @@ def build_with_cargo() -> Path:
     return target / "release"
 
 
-def build_cupy_glue(folder: Path) -> Path:
-    """It uses nothing of the C library, so it suits any glibc. Rust needs this compiler anyway, to link."""
-    source, library = WORKSPACE / "python/src/vralloc/cupy/glue.c", folder / "libvralloc_cupy.so"
+def build_glue(source: Path, library: Path) -> Path:
+    """It uses only the C library's oldest functions, so it suits any glibc. Rust needs this compiler anyway, to link."""
     flags = ["-std=gnu11", "-O2", "-Wall", "-Wextra", "-shared", "-fPIC", "-s", f"-I{WORKSPACE / 'include'}"]
     subprocess.run([*shlex.split(os.environ.get("CC", "cc")), *flags, "-o", library, source], check=True)
     return library
@@ -52,8 +52,9 @@ class NativeFiles(BuildHookInterface):
         for name, place in PLACES.items():
             files[str(binaries / name)] = f"vralloc/_native/{place}"
         self.scratch = tempfile.TemporaryDirectory()
-        glue = build_cupy_glue(Path(self.scratch.name))
-        files[str(glue)] = f"vralloc/_native/lib/{glue.name}"
+        for source, name in GLUE.items():
+            glue = build_glue(WORKSPACE / "python/src/vralloc" / source, Path(self.scratch.name, name))
+            files[str(glue)] = f"vralloc/_native/lib/{name}"
         files[str(WORKSPACE / "include")] = "vralloc/_native/include"
         files[str(WORKSPACE / "torch_shim")] = "vralloc/_native/torch_shim"
         for licence in [*WORKSPACE.glob("LICENSE-*"), *binaries.glob("LICENSE-*")]:

@@ -3,8 +3,9 @@ cmake_minimum_required(VERSION 3.23)
 project(vralloc_cpp_tests LANGUAGES C CXX CUDA)
 
 set(RMM_PACKAGES "" CACHE PATH "The site-packages folder that holds librmm and rapids_logger")
+set(ONNXRUNTIME_PREFIX "" CACHE PATH "Where ONNX Runtime and DLPack are installed, if their tests are wanted")
 
-find_package(vralloc REQUIRED)
+find_package(vralloc REQUIRED COMPONENTS onnxruntime)
 find_package(Threads REQUIRED)
 enable_testing()
 
@@ -78,3 +79,17 @@ program(example_thrust_sort ../../examples/thrust_sort.cu)
 program(example_rmm_buffer ../../examples/rmm_buffer.cpp rmm_library)
 program(example_guards ../../examples/guards.cpp)
 add_test(NAME example_guards COMMAND example_guards)
+
+if(ONNXRUNTIME_PREFIX)
+  find_path(onnxruntime_headers onnxruntime_cxx_api.h PATHS ${ONNXRUNTIME_PREFIX}/include
+    PATH_SUFFIXES onnxruntime onnxruntime/core/session NO_DEFAULT_PATH REQUIRED)
+  add_library(onnxruntime INTERFACE)
+  target_include_directories(onnxruntime SYSTEM INTERFACE ${onnxruntime_headers})
+  target_link_libraries(onnxruntime INTERFACE vralloc::onnxruntime ${ONNXRUNTIME_PREFIX}/lib/libonnxruntime.so)
+  # It may need a newer C++ library than the compiler has, which lies beside it.
+  target_link_options(onnxruntime INTERFACE LINKER:--allow-shlib-undefined)
+  test(onnxruntime_options onnxruntime.cpp onnxruntime)
+  program(example_onnxruntime ../../examples/onnxruntime_session.cpp onnxruntime)
+  test(dlpack dlpack.cpp)
+  target_include_directories(dlpack SYSTEM PRIVATE ${ONNXRUNTIME_PREFIX}/include)
+endif()

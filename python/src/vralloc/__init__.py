@@ -1,6 +1,7 @@
-"""A GPU memory allocator that PyTorch, JAX, CuPy, Numba and RMM can share.
+"""A GPU memory allocator that PyTorch, ONNX Runtime, JAX, CuPy, Numba and RMM can share.
 
-Call `install()` of `vralloc.torch`, `vralloc.jax`, `vralloc.cupy`, `vralloc.numba` or `vralloc.rmm`.
+Call `install()` of `vralloc.torch`, `vralloc.jax`, `vralloc.cupy`, `vralloc.numba` or `vralloc.rmm`,
+or give ONNX Runtime `vralloc.onnxruntime.provider()`.
 Importing this package loads no library, touches no GPU and imports no framework.
 """
 
@@ -62,6 +63,7 @@ if TYPE_CHECKING:
     from vralloc import cupy as cupy
     from vralloc import jax as jax
     from vralloc import numba as numba
+    from vralloc import onnxruntime as onnxruntime
     from vralloc import rmm as rmm
     from vralloc import torch as torch
 
@@ -69,7 +71,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> Any:
-        if name in ("torch", "jax", "cupy", "numba", "rmm"):
+        if name in ("torch", "jax", "cupy", "numba", "onnxruntime", "rmm"):
             return importlib.import_module(f"vralloc.{name}")
         if name == "__version__":
             return _c_api().version().decode()

@@ -135,6 +135,7 @@ FALLIBLE: dict[str, tuple[Any, ...]] = {
     "pool_sleep": (c_uint64, c_uint32),
     "pool_wake": (c_uint64,),
     "pool_default": (Device, POINTER(c_uint64)),
+    "hooks_get": (Device, POINTER(c_void_p), POINTER(c_void_p)),
     "share_export": (c_void_p, POINTER(Share)),
     "share_open": (Device, POINTER(Share), POINTER(Block)),
     "share_close": (c_void_p,),
