@@ -32,6 +32,9 @@ int main() {
     time_pair("`cudaMalloc` and `cudaFree`, 2 MiB", 2 << 20);
     time_pair("`cudaMalloc` and `cudaFree`, 64 MiB", 64 << 20);
     time_pair("`cudaMalloc` and `cudaFree`, 1 GiB", 1 << 30);
-    time_pair("`cudaMalloc` and `cudaFree`, 4 GiB", size_t(4) << 30);
+    time_pair("`cudaMallocPitch` and `cudaFree`, 1080 rows of 5760", 5760, [](void **block, size_t width) {
+        size_t pitch;
+        return cudaMallocPitch(block, &pitch, width, 1080);
+    });
     time_pair("`cudaMallocHost` and `cudaFreeHost`, 2 MiB", 2 << 20, cudaMallocHost, cudaFreeHost);
 }

@@ -38,8 +38,9 @@ static int error_name(int code, const char **name) {
 
 static int attribute(int which) {
   enum { MULTIPROCESSORS = 16, UNIFIED_ADDRESSING = 41, MAJOR = 75, VMM = 102, POSIX = 103, RDMA = 110 };
-  enum { HOST_NODE = 134 };
+  enum { TEXTURE_ALIGNMENT = 14, HOST_NODE = 134 };
   switch (which) {
+  case TEXTURE_ALIGNMENT: return 512;
   case MULTIPROCESSORS: return 4;
   case UNIFIED_ADDRESSING: return 1;
   case MAJOR: return 9;

@@ -17,7 +17,8 @@ const PRELOAD: &str = "libvralloc_preload.so";
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The most freed memory to keep on a device [default: 1/75 of its memory]
+    /// The most freed memory to keep on a device [default: what adds at most 10% or 128 MiB to the
+    /// program's peak, up to 1/75 of the device]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     cache: Option<u64>,
 

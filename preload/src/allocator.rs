@@ -175,6 +175,13 @@ impl Allocator {
         (self.trim_with)(Device::default(), pool, keep, flags);
     }
 
+    /// Gives back at least `least` bytes, and up to `most`. It spares large pieces if it can.
+    pub fn shrink(&self, pool: u64, least: usize, most: usize) {
+        let held = self.stats(pool).reserved_bytes.current as usize;
+        self.trim(pool, held.saturating_sub(most));
+        self.trim_below(pool, held.saturating_sub(least));
+    }
+
     pub fn create_pool(&self, device: Device, options: &str) -> Result<u64, String> {
         let options = CString::new(options).map_err(|error| error.to_string())?;
         let mut pool = 0;
@@ -211,9 +218,9 @@ impl Allocator {
         read_stats(|stats| (self.pool_stats_get)(pool, stats))
     }
 
-    /// Whether the user has capped what the allocator may hold on `device`.
-    pub fn has_limit(&self, device: Device) -> bool {
-        read_stats(|stats| (self.stats_get)(device, stats)).limit_bytes != u64::MAX
+    /// Those of all its pools together.
+    pub fn device_stats(&self, device: Device) -> Stats {
+        read_stats(|stats| (self.stats_get)(device, stats))
     }
 
     /// If it is live.

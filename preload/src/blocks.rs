@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 /// The unit in which drivers take device memory.
-const GRANULE: usize = 2 << 20;
+pub const GRANULE: usize = 2 << 20;
 
 /// A bit for each granule in which a block has ever begun. Granules 2 TiB apart share one.
 static BEGINNINGS: [AtomicU64; 1 << 14] = [const { AtomicU64::new(0) }; _];

@@ -4,13 +4,14 @@
 
 use std::sync::Arc;
 
-use crate::allocator::{VRALLOC_OK, VRALLOC_OUT_OF_MEMORY};
+use crate::allocator::{self, Device, VRALLOC_OK, VRALLOC_OUT_OF_MEMORY};
 use crate::blocks::State;
+use crate::footprint::{self, BYTES_PER_LOOK, Cache, Footprint, Growth};
 use crate::ordered::{self, Refusal};
 use crate::pool::{Place, Pool};
 use crate::pools::{self, Block};
 use crate::vendor::{OUT_OF_MEMORY, STRAY_ADDRESS, SUCCESS, Status, Vendor, is_default_stream};
-use crate::{capture, hints, process, wait};
+use crate::{capture, hints, hook, process, summary, wait};
 
 /// No driver grants this much, and asking gives its own out-of-memory result.
 const IMPOSSIBLE_BYTES: usize = 1 << 60;
@@ -69,7 +70,10 @@ pub fn allocate(
             Err(_) => {}
         }
     }
-    pass_sized(vendor, bytes, || forward(out.as_deref_mut(), bytes))
+    if place != Place::Pinned {
+        make_room_outside(vendor, bytes);
+    }
+    pass(vendor, bytes, || forward(out.as_deref_mut(), bytes))
 }
 
 /// For a stream-ordered allocation from the driver's `pool`, or from the current one.
@@ -83,7 +87,10 @@ pub fn allocate_on(
     mut forward: impl FnMut(Option<&mut usize>, usize) -> Status,
 ) -> Status {
     if let Some(out) = out.as_deref_mut() {
-        match ordered::allocate(vendor, bytes, pool, stream) {
+        let served = ordered::allocate(vendor, bytes, pool, stream, |device, pool, allocate| {
+            carve(vendor, device, pool, bytes, allocate)
+        });
+        match served {
             Ok(address) => {
                 *out = address;
                 return SUCCESS;
@@ -93,6 +100,57 @@ pub fn allocate_on(
         }
     }
     pass_sized(vendor, bytes, || forward(out.as_deref_mut(), bytes))
+}
+
+/// Allocates from a pool that splits its memory. Nothing tells beforehand whether that will grow, so
+/// room is made before a large request, and after a small one that has grown.
+#[inline]
+fn carve(
+    vendor: &dyn Vendor,
+    device: i32,
+    pool: u64,
+    bytes: usize,
+    allocate: &dyn Fn() -> Result<allocator::Block, i32>,
+) -> Result<allocator::Block, i32> {
+    if bytes >= BYTES_PER_LOOK
+        && let Some(footprint) = footprint::of(device)
+        && footprint.has_hoarder_besides(pool)
+        && let Ok(allocator) = allocator::load()
+        && let Some(bytes @ 1..) = bytes.checked_sub(allocator::idle_bytes(&allocator.stats(pool)))
+    {
+        make_room(vendor, device, footprint, Growth::Of { pool, bytes });
+    }
+    let (block, has_grown) = hook::noting_growth(allocate);
+    if has_grown && block.is_ok() {
+        summary::count_miss();
+        if let Some(footprint) = footprint::of(device) {
+            make_room(vendor, device, footprint, Growth::Of { pool, bytes: 0 });
+        }
+    }
+    block
+}
+
+/// Allocates a whole driver allocation.
+fn take_whole(pool: &Pool, bytes: usize) -> Result<allocator::Block, i32> {
+    if let Some(footprint) = pool.footprint()
+        && !pool.will_reuse(bytes)
+        && footprint.is_look_due(bytes)
+    {
+        make_room(pool.vendor, pool.context.device, footprint, Growth::Whole(bytes));
+    }
+    let (block, has_grown) = hook::noting_growth(|| pool.allocate(bytes));
+    block.inspect(|_| _ = has_grown.then(summary::count_miss))
+}
+
+#[cold]
+fn make_room(vendor: &dyn Vendor, index: i32, footprint: &Footprint, growth: Growth) {
+    let is_here = |pool: &Arc<Pool>| pool.is_on_gpu() && pool.context.device == index;
+    let plain = pools::all().into_iter().filter(is_here).map(|pool| pool as Arc<dyn Cache>);
+    let caches: Vec<_> = plain.chain(ordered::caches(index)).collect();
+    if let Some(Ok(allocator)) = (!caches.is_empty()).then(allocator::load) {
+        let device = Device { kind: vendor.kind(), index };
+        footprint.make_room(vendor, (allocator, device), caches, growth);
+    }
 }
 
 fn serve_somehow(pool: &Arc<Pool>, bytes: usize, flags: u32) -> Result<usize, i32> {
@@ -124,7 +182,13 @@ pub fn give_back_all() -> bool {
 
 fn serve(pool: &Arc<Pool>, bytes: usize, flags: u32) -> Result<usize, i32> {
     loop {
-        let (address, size) = pool.allocate(bytes).map(|block| (block.ptr as usize, block.size))?;
+        let block = match pool.is_carved {
+            true => {
+                carve(pool.vendor, pool.context.device, pool.id(), bytes, &|| pool.allocate(bytes))
+            }
+            false => take_whole(pool, bytes),
+        };
+        let (address, size) = block.map(|block| (block.ptr as usize, block.size))?;
         let mut registry = pools::lock();
         let previous = registry.blocks.around(address);
         if previous.is_some_and(|old| old.marked && old.state == State::Freed) {
@@ -143,7 +207,8 @@ fn serve(pool: &Arc<Pool>, bytes: usize, flags: u32) -> Result<usize, i32> {
         drop(registry);
         // Giving back waits for the device, which an allocation must not do.
         if pool.is_in_the_way_after_allocating(size)
-            && capture::excluding(pool.context, || pool.vendor.is_idle(pool.context)) == Some(true)
+            && capture::excluding(pool.context, || pool.vendor.is_idle(pool.context))
+                == Some(Some(true))
         {
             pool.give_back();
         }
@@ -151,14 +216,30 @@ fn serve(pool: &Arc<Pool>, bytes: usize, flags: u32) -> Result<usize, i32> {
     }
 }
 
-/// For an allocation that the driver serves itself.
+/// For an allocation of unknown size that the driver serves itself.
 pub fn pass_allocation(vendor: &dyn Vendor, forward: impl FnMut() -> Status) -> Status {
-    pass_sized(vendor, 0, forward)
+    make_room_outside(vendor, usize::MAX);
+    pass(vendor, 0, forward)
 }
 
-fn pass_sized(vendor: &dyn Vendor, bytes: usize, forward: impl FnMut() -> Status) -> Status {
+pub fn pass_sized(vendor: &dyn Vendor, bytes: usize, forward: impl FnMut() -> Status) -> Status {
+    make_room_outside(vendor, bytes);
+    pass(vendor, bytes, forward)
+}
+
+fn pass(vendor: &dyn Vendor, bytes: usize, forward: impl FnMut() -> Status) -> Status {
     pools::lock().usage.passed += 1;
     with_room_for(vendor, bytes, forward)
+}
+
+fn make_room_outside(vendor: &dyn Vendor, bytes: usize) {
+    if !capture::is_under_way()
+        && let Some(context) = vendor.current()
+        && let Some(footprint) = footprint::of(context.device)
+        && footprint.note_outside(bytes)
+    {
+        make_room(vendor, context.device, footprint, Growth::Whole(0));
+    }
 }
 
 /// For any call that takes device memory and changes nothing when it finds too little.
@@ -295,6 +376,7 @@ fn free_later(block: &Block, free: impl FnOnce() -> i32) {
     if free() != VRALLOC_OK {
         process::give_up(&block.pool.allocator.error());
     }
+    block.pool.note_cached(block.size, false);
 }
 
 fn wait_and_free(block: &Block) -> Status {
@@ -306,6 +388,7 @@ fn wait_and_free(block: &Block) -> Status {
                 return_to_driver(pool, block.address);
             } else {
                 (pool.allocator.free_idle)(block.address);
+                pool.note_cached(block.size, !capture::is_under_way());
             }
         }
         // There was no room for the probe. Freeing the block itself makes the driver wait.

@@ -25,7 +25,7 @@ struct Framework {
     hint: &'static str,
 }
 
-const FRAMEWORKS: [Framework; 4] = [
+const FRAMEWORKS: [Framework; 5] = [
     Framework {
         library: TORCH,
         settings: &[
@@ -50,6 +50,13 @@ const FRAMEWORKS: [Framework; 4] = [
         settings: &[("TF_GPU_ALLOCATOR", "cuda_malloc")],
         hint: "TensorFlow keeps a pool of its own. To put it on vralloc, set \
                TF_GPU_ALLOCATOR=cuda_malloc_async",
+    },
+    Framework {
+        library: "/libonnxruntime_providers_cuda.so",
+        settings: &[],
+        hint: "ONNX Runtime keeps an arena of its own for each session, unless the program has \
+               chosen another allocator. To put it on vralloc, use vralloc::onnxruntime in C++ or \
+               vralloc.onnxruntime in Python",
     },
     Framework {
         library: "/cupy/cuda/memory.",

@@ -18,6 +18,24 @@ pub struct Hook {
 thread_local! {
     /// The symbol whose call this thread has passed on to a later preload.
     static PASSED_ON: Cell<*const Symbol> = const { Cell::new(std::ptr::null()) };
+    static MEMORY_CALLS: Cell<u32> = const { Cell::new(0) };
+}
+
+/// Also says whether `action` asked the driver for memory, as the allocator does through our bypasses.
+#[inline]
+pub fn noting_growth<T>(action: impl FnOnce() -> T) -> (T, bool) {
+    MEMORY_CALLS.with(|calls| {
+        let before = calls.get();
+        (action(), calls.get() != before)
+    })
+}
+
+#[inline(always)]
+pub fn count_if_for_memory(name: &str) {
+    let for_cuda = matches!(name, "cuMemAlloc_v2" | "cuMemHostAlloc" | "cuMemCreate");
+    if for_cuda || matches!(name, "hipMalloc" | "hipHostMalloc" | "hipMemCreate") {
+        MEMORY_CALLS.set(MEMORY_CALLS.get().wrapping_add(1));
+    }
 }
 
 /// Whether a later preload, taking our hook for the vendor's function, has called back.
@@ -61,6 +79,7 @@ macro_rules! hooks {
                 #[inline]
                 pub unsafe extern "C" fn bypass($($argument: $type),*) -> $crate::vendor::Status {
                     type Function = unsafe extern "C" fn($($type),*) -> $crate::vendor::Status;
+                    $crate::hook::count_if_for_memory(stringify!($name));
                     // SAFETY: it has this type, and its arguments are as valid as the caller's.
                     $crate::hook::forward(&SYMBOL, |address| unsafe {
                         std::mem::transmute::<usize, Function>(address)($($argument),*)

@@ -16,13 +16,18 @@ mod process;
 // Caching, for any vendor.
 mod vendor;
 
+mod hook;
+
 mod blocks;
 mod buffer_ids;
 mod capture;
+mod footprint;
 mod fullness;
 mod hints;
-mod pool;
+mod sizes;
 mod summary;
+
+mod pool;
 
 mod pools;
 
@@ -35,8 +40,6 @@ mod queries;
 mod cache;
 
 // The ways in.
-mod hook;
-
 mod cuda;
 mod hip;
 

@@ -5,8 +5,11 @@
 use parking_lot::Mutex;
 
 use crate::allocator::{self, Allocator, Block, Device, NO_STREAM, Stats, VRALLOC_PINNED};
+use crate::footprint::{self, Cache, Footprint};
 use crate::fullness::{self, Fullness};
 use crate::options::Options;
+use crate::sizes::Sizes;
+use crate::summary;
 use crate::vendor::{Context, Memory, SUCCESS, Vendor};
 
 const BIN_GROWTH: f64 = 1.01;
@@ -35,6 +38,7 @@ pub struct Pool {
     id: u64,
     device: Device,
     fullness: Fullness,
+    sizes: Mutex<Sizes>,
     /// Blocks that must go back to the driver, which takes a wait that their free could not make.
     retired: Mutex<Vec<usize>>,
 }
@@ -74,6 +78,7 @@ impl Pool {
             "strategy:{strategy},no_stream_fence:{fence},bin_growth:{BIN_GROWTH},\
              bin_smallest:{SMALLEST_BIN},bin_largest:{largest},bin_cache:none,cache:{cache}"
         );
+        summary::note_gpu(gpu);
         Ok(Self {
             allocator,
             vendor,
@@ -86,6 +91,7 @@ impl Pool {
             id: allocator.create_pool(device, &settings)?,
             device,
             fullness,
+            sizes: Mutex::default(),
             retired: Mutex::default(),
         })
     }
@@ -95,7 +101,34 @@ impl Pool {
     }
 
     pub fn allocate(&self, bytes: usize) -> Result<Block, i32> {
-        self.allocator.allocate(self.device, self.id, bytes, NO_STREAM)
+        let block = self.allocator.allocate(self.device, self.id, bytes, NO_STREAM)?;
+        if self.footprint().is_some() && !self.is_carved {
+            self.sizes.lock().note_allocation(bytes, block.size);
+        }
+        Ok(block)
+    }
+
+    pub fn footprint(&self) -> Option<&'static Footprint> {
+        footprint::of(self.context.device).filter(|_| self.place == Place::Device)
+    }
+
+    /// Comes before each allocation. It is false if in doubt.
+    pub fn will_reuse(&self, bytes: usize) -> bool {
+        self.sizes.lock().take(bytes)
+    }
+
+    /// Counts a free. If that has just waited for the device, it gives back what may be hard to give
+    /// back later: more than the slack in sizes that have not recurred, or what is overdue.
+    pub fn note_cached(&self, bytes: usize, has_waited: bool) {
+        let Some(footprint) = self.footprint() else { return };
+        footprint.note_hoarder(self.id);
+        let untried = self.sizes.lock().note_free(bytes, footprint.slack());
+        if has_waited && footprint.is_overdue() {
+            self.shrink(usize::MAX, usize::MAX);
+            footprint.note_settled();
+        } else if let Some(untried) = untried.filter(|_| has_waited) {
+            self.shrink(untried - footprint.slack().min(untried), untried);
+        }
     }
 
     pub fn stats(&self) -> Stats {
@@ -107,7 +140,7 @@ impl Pool {
     }
 
     pub fn has_limit(&self) -> bool {
-        self.is_on_gpu() && self.allocator.has_limit(self.device)
+        self.is_on_gpu() && self.allocator.device_stats(self.device).limit_bytes != u64::MAX
     }
 
     /// Whether the driver has `address` down as this pool's.
@@ -178,5 +211,30 @@ impl Pool {
             SUCCESS
         });
         memory
+    }
+}
+
+impl Cache for Pool {
+    fn id(&self) -> u64 {
+        self.id
+    }
+
+    fn spare_bytes(&self) -> usize {
+        if self.is_carved {
+            return self.reclaimable_bytes();
+        }
+        let stats = self.stats();
+        self.sizes.lock().note_returns(stats.reserved_bytes.freed);
+        allocator::idle_bytes(&stats)
+    }
+
+    fn waits_for(&self, _: &dyn Vendor) -> Option<Context> {
+        (!self.has_pages).then_some(self.context)
+    }
+
+    fn shrink(&self, least: usize, most: usize) {
+        self.allocator.shrink(self.id, least, most);
+        let returns = self.stats().reserved_bytes.freed;
+        self.sizes.lock().note_returns(returns);
     }
 }

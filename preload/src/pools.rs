@@ -21,7 +21,7 @@ static HAS_PAGES_ON_SEVERAL_GPUS: AtomicBool = AtomicBool::new(false);
 pub struct Registry {
     pools: Vec<Arc<Pool>>,
     pub blocks: Blocks<Arc<Pool>>,
-    /// The driver calls and held bytes in it are those of pools that are gone.
+    /// The driver calls in it are those of pools that are gone.
     pub usage: Usage,
 }
 
@@ -44,13 +44,8 @@ impl Registry {
     }
 
     pub fn add(&mut self, block: Block) {
-        let usage = &mut self.usage;
-        usage.allocations += 1;
-        usage.leaked_bytes += block.requested as u64;
-        if block.pool.is_on_gpu() {
-            usage.live_bytes += block.requested as u64;
-            usage.peak_live_bytes = usage.peak_live_bytes.max(usage.live_bytes);
-        }
+        self.usage.allocations += 1;
+        self.usage.leaked_bytes += block.requested as u64;
         self.blocks.insert(block);
     }
 
@@ -68,15 +63,7 @@ impl Registry {
         }
         self.usage.frees += 1;
         self.usage.leaked_bytes -= block.requested as u64;
-        self.stop_counting(block);
-    }
-
-    fn stop_counting(&mut self, block: &Block) {
         buffer_ids::forget(block.address);
-        if block.pool.is_on_gpu() {
-            let live = &mut self.usage.live_bytes;
-            *live = live.saturating_sub(block.requested as u64);
-        }
     }
 }
 
@@ -141,19 +128,16 @@ pub fn forget_destroyed() {
 /// Frees the blocks of the chosen pools, as the death of their context would. No work uses them.
 pub fn forget(choose: impl Fn(&Pool) -> bool) {
     for pool in all().into_iter().filter(|pool| choose(pool)) {
-        let usage = usage();
         let stats = pool.stats();
         let mut registry = lock();
         let Some(index) = registry.pools.iter().position(|p| Arc::ptr_eq(p, &pool)) else {
             continue;
         };
         registry.pools.swap_remove(index);
-        registry.usage.driver_allocations += stats.num_device_alloc;
-        registry.usage.driver_frees += stats.num_device_free;
-        registry.usage.peak_held_bytes = usage.peak_held_bytes;
+        registry.usage.add_driver_calls(&stats);
         let mut blocks = (registry.blocks).remove_where(|block| Arc::ptr_eq(&block.pool, &pool));
         blocks.retain(|block| block.state == State::Live);
-        blocks.iter().for_each(|block| registry.stop_counting(block));
+        blocks.iter().for_each(|block| buffer_ids::forget(block.address));
         drop(registry);
         // The address of a block that has died may be another context's by now.
         if pool.has_pages || !pool.vendor.is_destroyed(pool.context) {
@@ -167,16 +151,7 @@ pub fn forget(choose: impl Fn(&Pool) -> bool) {
 
 pub fn usage() -> Usage {
     let mut usage = lock().usage;
-    let mut held = 0;
-    for pool in all() {
-        let stats = pool.stats();
-        usage.driver_allocations += stats.num_device_alloc;
-        usage.driver_frees += stats.num_device_free;
-        if pool.is_on_gpu() {
-            held += stats.reserved_bytes.peak;
-        }
-    }
-    usage.peak_held_bytes = usage.peak_held_bytes.max(held);
+    all().iter().for_each(|pool| usage.add_driver_calls(&pool.stats()));
     usage
 }
 

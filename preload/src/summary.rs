@@ -4,11 +4,29 @@ use std::fs::{File, OpenOptions};
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::unix::fs::MetadataExt;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
-use crate::allocator::Stats;
+use parking_lot::Mutex;
+
+use crate::allocator::{self, Device, Stats};
 use crate::options::Destination;
 use crate::process;
+
+/// The GPUs on which anything was served.
+static GPUS: Mutex<Vec<Device>> = Mutex::new(Vec::new());
+/// Allocations for which the driver was asked for memory.
+static MISSES: AtomicU64 = AtomicU64::new(0);
+
+pub fn note_gpu(device: Device) {
+    let mut gpus = GPUS.lock();
+    if gpus.iter().all(|known| known.index != device.index) {
+        gpus.push(device);
+    }
+}
+
+pub fn count_miss() {
+    MISSES.fetch_add(1, Relaxed);
+}
 
 #[derive(Clone, Copy)]
 pub struct Usage {
@@ -16,56 +34,37 @@ pub struct Usage {
     pub frees: u64,
     /// Allocations that were seen and left to the driver.
     pub passed: u64,
-    pub driver_allocations: u64,
-    pub driver_frees: u64,
-    pub live_bytes: u64,
-    pub peak_live_bytes: u64,
-    pub peak_held_bytes: u64,
+    /// The allocator's, to take and give back memory.
+    pub driver_calls: u64,
     pub leaked_bytes: u64,
 }
 
 impl Usage {
-    pub const NONE: Self = Self {
-        allocations: 0,
-        frees: 0,
-        passed: 0,
-        driver_allocations: 0,
-        driver_frees: 0,
-        live_bytes: 0,
-        peak_live_bytes: 0,
-        peak_held_bytes: 0,
-        leaked_bytes: 0,
-    };
+    pub const NONE: Self =
+        Self { allocations: 0, frees: 0, passed: 0, driver_calls: 0, leaked_bytes: 0 };
 
-    /// For pools that serve stream-ordered calls at the same time.
-    pub fn add_pools(&mut self, pools: impl Iterator<Item = Stats>) {
-        let (mut live, mut held) = (0, 0);
-        for stats in pools {
-            self.allocations += stats.allocation.allocated;
-            self.frees += stats.allocation.freed;
-            self.driver_allocations += stats.num_device_alloc;
-            self.driver_frees += stats.num_device_free;
-            self.leaked_bytes += stats.requested_bytes.current;
-            live += stats.requested_bytes.peak;
-            held += stats.reserved_bytes.peak;
-        }
-        self.peak_live_bytes = self.peak_live_bytes.max(live);
-        self.peak_held_bytes = self.peak_held_bytes.max(held);
+    pub fn add_driver_calls(&mut self, pool: &Stats) {
+        self.driver_calls += pool.num_device_alloc + pool.num_device_free;
+    }
+
+    /// For a pool that serves stream-ordered calls.
+    pub fn add_pool(&mut self, pool: &Stats) {
+        self.allocations += pool.allocation.allocated;
+        self.frees += pool.allocation.freed;
+        self.leaked_bytes += pool.requested_bytes.current;
+        self.add_driver_calls(pool);
     }
 
     /// We will not hear of its last frees, so they are taken for granted.
-    pub fn add_released_pool(&mut self, mut stats: Stats) {
-        (stats.allocation.freed, stats.requested_bytes.current) = (stats.allocation.allocated, 0);
-        self.add_pools(std::iter::once(stats));
+    pub fn add_released_pool(&mut self, mut pool: Stats) {
+        (pool.allocation.freed, pool.requested_bytes.current) = (pool.allocation.allocated, 0);
+        self.add_pool(&pool);
     }
 
     pub fn add(&mut self, other: &Usage) {
         self.allocations += other.allocations;
         self.frees += other.frees;
-        self.driver_allocations += other.driver_allocations;
-        self.driver_frees += other.driver_frees;
-        self.peak_live_bytes += other.peak_live_bytes;
-        self.peak_held_bytes += other.peak_held_bytes;
+        self.driver_calls += other.driver_calls;
         self.leaked_bytes += other.leaked_bytes;
     }
 
@@ -73,18 +72,21 @@ impl Usage {
         if self.allocations + self.passed == 0 {
             return "nothing was intercepted".to_owned();
         }
+        let gpus = GPUS.lock().clone();
+        let stats_of = |gpu| allocator::load().ok().map(|allocator| allocator.device_stats(gpu));
+        let gpus: Vec<Stats> = gpus.into_iter().filter_map(stats_of).collect();
+        let highest = |figure: fn(&Stats) -> u64| gpus.iter().map(figure).max().unwrap_or(0);
         let calls = self.allocations + self.frees;
-        let from_cache = self.allocations.saturating_sub(self.driver_allocations);
-        let saved = calls.saturating_sub(self.driver_allocations + self.driver_frees);
         let fields = [
             ("allocations", self.allocations),
-            ("from_cache", from_cache),
+            ("from_cache", self.allocations.saturating_sub(MISSES.load(Relaxed))),
             ("passed_through", self.passed),
-            ("driver_calls_saved", saved),
-            ("peak_live_bytes", self.peak_live_bytes),
-            ("peak_held_bytes", self.peak_held_bytes),
+            ("driver_calls_saved", calls.saturating_sub(self.driver_calls)),
+            ("peak_live_bytes", highest(|gpu| gpu.requested_bytes.peak)),
+            ("peak_held_bytes", highest(|gpu| gpu.reserved_bytes.peak)),
             ("leaked_blocks", self.allocations - self.frees),
             ("leaked_bytes", self.leaked_bytes),
+            ("peak_overflow_bytes", highest(|gpu| gpu.peak_overflow_bytes)),
         ];
         (fields.map(|(name, value)| format!("{name}={value}"))).join(" ")
     }

@@ -56,8 +56,8 @@ pub trait Vendor: Sync {
     fn synchronize(&self) -> Status;
     /// Runs `action` on a new stream that waits for the work queued on `stream` so far.
     fn with_stream_behind(&self, stream: usize, action: &mut dyn FnMut(usize)) -> Status;
-    /// Whether all queued work is known to be done. It ruins any capture.
-    fn is_idle(&self, context: Context) -> bool;
+    /// Whether all queued work is done, if the library can tell. It ruins any capture.
+    fn is_idle(&self, context: Context) -> Option<bool>;
     /// Whether `stream` is capturing, or `None` if it cannot be used.
     fn capture_status(&self, stream: usize) -> Option<bool>;
     fn exchange_capture_mode(&self, mode: &mut u32);

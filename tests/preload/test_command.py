@@ -51,6 +51,12 @@ def test_only_the_shim_silences_the_hint_for_pytorch(churn, tmp_path):
     assert plain(COMMAND, "run", "--", *churn, LD_PRELOAD=":".join(map(str, libraries))).warnings == []
 
 
+def test_it_says_how_to_reach_onnx_runtime(churn, tmp_path):
+    plain("cc", "-shared", "-xc", "/dev/null", "-o", library := tmp_path / "libonnxruntime_providers_cuda.so")
+    (hint,) = plain(COMMAND, "run", "--", *churn, LD_PRELOAD=library).warnings
+    assert "vralloc::onnxruntime" in hint and "vralloc.onnxruntime" in hint
+
+
 def test_arguments_stay_as_they_are():
     assert plain(COMMAND, "run", "--", "printf", "%s|", "a b", "$HOME", "--help", "").output == "a b|$HOME|--help||"
 

@@ -21,6 +21,7 @@ BEHAVIOUR = [
     "attributes",
     "errors",
     "failed_kernel",
+    "pitched",
     "other_kinds",
     "reset",
     "threads",
@@ -121,7 +122,7 @@ def test_alone_on_the_card(scenario):
     unchanged(program("behaviour"), scenario)
 
 
-@pytest.mark.parametrize("way", ["plain", "ordered", "own_pool"])
+@pytest.mark.parametrize("way", ["plain", "pitched", "ordered", "own_pool"])
 def test_alone_overflow_lets_a_program_finish(way):
     assert "gave 2" in start(program("full_card"), way).stdout
     outcome = plain(COMMAND, "run", "--overflow", "16GiB", "--", program("full_card"), way)

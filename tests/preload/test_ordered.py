@@ -60,11 +60,18 @@ def test_it_can_be_turned_off(program):
 
 
 @only_cuda
-@pytest.mark.parametrize("way", ["plain", "ordered", "own_pages"])
+@pytest.mark.parametrize("way", ["plain", "pitched", "ordered", "own_pages"])
 def test_overflow_lets_a_program_finish(program, way):
     assert start(COMMAND, "run", "--", *program, f"overflow_{way}").returncode == 1
-    (warning,) = plain(COMMAND, "run", "--overflow", "2 GiB", "--", *program, f"overflow_{way}").warnings
+    outcome = plain(COMMAND, "run", "--summary", "--overflow", "2 GiB", "--", *program, f"overflow_{way}")
+    (warning,) = outcome.warnings
     assert "overflow to the host, up to 2.00 GiB" in warning
+    assert 1 << 30 <= outcome.count("peak_overflow_bytes") <= 2 << 30
+
+
+def test_own_pages_overflow_where_every_host_node_is_refused(build):
+    container = {"STAND_IN_HOST_PAGES": 2, "STAND_IN_VERSION": 13000}
+    plain(COMMAND, "run", "--overflow=2GiB", "--", build("ordered.c"), "linked", "overflow_own_pages", **container)
 
 
 def test_overflow_on_hip_says_why_not(build):

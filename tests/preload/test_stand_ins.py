@@ -54,7 +54,8 @@ def test_the_summary_counts_what_the_cache_served(program, scenario):
     assert unchanged(*program, scenario).summaries == [
         (
             "allocations=201 from_cache=198 passed_through=0 driver_calls_saved=398 "
-            "peak_live_bytes=4194304 peak_held_bytes=4195328 leaked_blocks=1 leaked_bytes=1000"
+            "peak_live_bytes=4194304 peak_held_bytes=4195328 leaked_blocks=1 leaked_bytes=1000 "
+            "peak_overflow_bytes=0"
         )
     ]
 
@@ -77,6 +78,11 @@ def test_what_only_the_preload_does(program, scenario):
 )
 def test_what_needs_cuda(program, scenario):
     assert preloaded(*program, scenario).warnings == []
+
+
+@only_cuda
+def test_pitched_blocks_are_cached_with_the_drivers_pitch(program):
+    assert unchanged(*program, "pitched").count("from_cache") >= 5
 
 
 @pytest.mark.parametrize("importer", ["", PRELOAD])

@@ -15,6 +15,7 @@ const NEWEST_VERSION: i32 = 13050;
 const INVALID_CONTEXT: Status = 201;
 const CONTEXT_IS_DESTROYED: Status = 709;
 const EVENT_DISABLE_TIMING: u32 = 2;
+const TEXTURE_ALIGNMENT: u32 = 14;
 const NEAREST_HOST_NODE: u32 = 134;
 
 imports! { LIBRARY;
@@ -96,6 +97,14 @@ pub fn host_node(device: i32) -> i32 {
     node.max(0)
 }
 
+/// What the driver rounds the rows of a pitched allocation up to, on the thread's device.
+pub fn row_alignment() -> Option<usize> {
+    let (mut device, mut alignment) = (0, 0);
+    let works = cuCtxGetDevice(&mut device) == SUCCESS
+        && cuDeviceGetAttribute(&mut alignment, TEXTURE_ALIGNMENT, device) == SUCCESS;
+    (works && alignment > 0).then_some(alignment as usize)
+}
+
 pub fn are_peers(device: i32, other: i32) -> bool {
     let mut can = 0;
     cuDeviceCanAccessPeer(&mut can, device, other) == SUCCESS && can != 0
@@ -175,15 +184,13 @@ impl Vendor for Cuda {
         calls.with_stream_behind(stream, action)
     }
 
-    fn is_idle(&self, context: Context) -> bool {
+    fn is_idle(&self, context: Context) -> Option<bool> {
         let mut event = 0;
-        if cuEventCreate(&mut event, EVENT_DISABLE_TIMING) != SUCCESS {
-            return false;
-        }
-        let idle =
-            cuCtxRecordEvent(context.handle, event) == SUCCESS && cuEventQuery(event) == SUCCESS;
+        (cuEventCreate(&mut event, EVENT_DISABLE_TIMING) == SUCCESS).then_some(())?;
+        let is_recorded = cuCtxRecordEvent(context.handle, event) == SUCCESS;
+        let is_idle = is_recorded.then(|| cuEventQuery(event) == SUCCESS);
         cuEventDestroy_v2(event);
-        idle
+        is_idle
     }
 
     fn capture_status(&self, stream: usize) -> Option<bool> {

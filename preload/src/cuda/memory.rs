@@ -2,20 +2,46 @@
 
 use std::ffi::c_void;
 
-use super::driver::Cuda;
+use super::driver::{self, Cuda};
 use crate::cache::{self, Request};
 use crate::hook::hooks;
 use crate::pool::Place;
 use crate::queries;
-use crate::vendor::or_per_thread;
+use crate::vendor::{SUCCESS, or_per_thread};
 
 type Out<'a> = Option<&'a mut usize>;
 
 const PORTABLE: u32 = 1;
 
+/// The pitch and the whole size, unless the driver may refuse the shape.
+fn pitched(width: usize, height: usize, element: u32) -> Option<(usize, usize)> {
+    let pitch = width.checked_next_multiple_of(driver::row_alignment()?)?;
+    let is_usual = matches!(element, 4 | 8 | 16) && (1..=i32::MAX as usize).contains(&pitch);
+    is_usual.then_some((pitch, pitch.checked_mul(height)?))
+}
+
 hooks! { crate::cuda::driver::LIBRARY;
     fn cuMemAlloc_v2(out: Out, bytes: usize) since 3020 => |forward| {
         cache::allocate(&Cuda, Request::device(out, bytes), forward)
+    };
+    fn cuMemAllocPitch_v2(out: Out, pitch: Out, width: usize, height: usize, element: u32)
+    since 3020 => |forward| match (out, pitch, pitched(width, height, element)) {
+        (out, Some(pitch), Some((ours, bytes))) => {
+            let mut granted = ours;
+            let status = cache::allocate(&Cuda, Request::device(out, bytes), |out, bytes| {
+                forward(out, Some(&mut granted), width, bytes / ours, element)
+            });
+            if status == SUCCESS {
+                *pitch = granted;
+            }
+            status
+        }
+        (mut out, mut pitch, _) => cache::pass_allocation(&Cuda, || {
+            forward(out.as_deref_mut(), pitch.as_deref_mut(), width, height, element)
+        }),
+    };
+    fn cuMemAllocManaged(out: usize, bytes: usize, flags: usize) since 6000 => |forward| {
+        cache::pass_sized(&Cuda, bytes, || forward(out, bytes, flags))
     };
     fn cuMemAllocHost_v2(out: Out, bytes: usize) since 3020 => |forward| {
         cache::allocate(&Cuda, Request::pinned(out, bytes, 0), forward)

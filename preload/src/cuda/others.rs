@@ -4,8 +4,6 @@ use super::driver::Cuda;
 use crate::hook::wrapped_hooks;
 
 wrapped_hooks! { crate::cuda::driver::LIBRARY, &Cuda;
-    pass_allocation cuMemAllocPitch_v2(out, pitch, width, height, element) since 3020;
-    pass_allocation cuMemAllocManaged(out, bytes, flags) since 6000;
     pass_allocation cuArrayCreate_v2(out, shape) since 3020;
     pass_allocation cuArray3DCreate_v2(out, shape) since 3020;
     pass_allocation cuMipmappedArrayCreate(out, shape, levels) since 5000;

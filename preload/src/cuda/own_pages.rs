@@ -11,8 +11,9 @@ use crate::allocator::{self, Allocator, Device, VRALLOC_CUDA, VRALLOC_OK};
 use crate::hook::hooks;
 use crate::ordered::settings::{Location, ON_DEVICE};
 use crate::vendor::{OUT_OF_MEMORY, SUCCESS, Status};
-use crate::{cache, fullness, hints, process, queries};
+use crate::{cache, fullness, hints, process, queries, summary};
 
+const ON_HOST: u32 = 2;
 const ON_HOST_NODE: u32 = 3;
 
 #[repr(C)]
@@ -89,9 +90,13 @@ fn create(
         if (allocator.overflow_count)(device, change) != VRALLOC_OK {
             return false;
         }
-        let location = Location { kind: ON_HOST_NODE, id: driver::host_node(device.index) };
-        let is_made = forward(out, &PageKind { location, features: [0; 8], ..*kind }) == SUCCESS;
+        // Some containers refuse every node by name. From CUDA 13 on, the driver can choose instead.
+        let nearest = Location { kind: ON_HOST_NODE, id: driver::host_node(device.index) };
+        let is_made = [nearest, Location { kind: ON_HOST, id: 0 }].into_iter().any(|location| {
+            forward(out, &PageKind { location, features: [0; 8], ..*kind }) == SUCCESS
+        });
         if is_made {
+            summary::note_gpu(device);
             HAS_OVERFLOWED.store(true, Relaxed);
             HOST_PAGES.lock().by_handle.insert(*out, HostPage { device, bytes, references: 1 });
         } else {
@@ -102,7 +107,7 @@ fn create(
     if is_short() && (!cache::give_back_all() || is_short()) && on_host(out) {
         return SUCCESS;
     }
-    match cache::pass_allocation(&Cuda, || forward(out, kind)) {
+    match cache::pass_sized(&Cuda, bytes, || forward(out, kind)) {
         OUT_OF_MEMORY if on_host(out) => SUCCESS,
         status => status,
     }
@@ -122,7 +127,7 @@ hooks! { crate::cuda::driver::LIBRARY;
                 create(out, bytes, kind, allocator, |out, kind| forward(Some(out), bytes, Some(kind), flags))
             }
             (mut out, ..) => {
-                cache::pass_allocation(&Cuda, || forward(out.as_deref_mut(), bytes, kind, flags))
+                cache::pass_sized(&Cuda, bytes, || forward(out.as_deref_mut(), bytes, kind, flags))
             }
         }
     };

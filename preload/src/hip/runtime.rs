@@ -93,8 +93,8 @@ impl Vendor for Hip {
     }
 
     /// HIP cannot tell without waiting.
-    fn is_idle(&self, _: Context) -> bool {
-        false
+    fn is_idle(&self, _: Context) -> Option<bool> {
+        None
     }
 
     fn capture_status(&self, stream: usize) -> Option<bool> {

@@ -15,7 +15,8 @@ mod table;
 use std::sync::Arc;
 
 use self::pool::OrderedPool;
-use crate::allocator::{Allocator, Device, Range, VRALLOC_OK, VRALLOC_OUT_OF_MEMORY};
+use crate::allocator::{Allocator, Block, Device, Range, VRALLOC_OK, VRALLOC_OUT_OF_MEMORY};
+use crate::footprint::Cache;
 use crate::summary::Usage;
 use crate::vendor::{STRAY_ADDRESS, SUCCESS, Status, Vendor, is_default_stream};
 use crate::{blocks, buffer_ids, process};
@@ -49,19 +50,22 @@ fn may_be_captured(vendor: &dyn Vendor, stream: usize) -> bool {
     vendor.capture_status(stream) != Some(false)
 }
 
+/// `serve` is given the GPU, the allocator's pool, and the call that allocates.
 #[inline]
 pub fn allocate(
     vendor: &dyn Vendor,
     bytes: usize,
     pool: Option<usize>,
     stream: usize,
+    serve: impl FnOnce(i32, u64, &dyn Fn() -> Result<Block, i32>) -> Result<Block, i32>,
 ) -> Result<usize, Refusal> {
     if bytes == 0 || may_be_captured(vendor, stream) || process::given_up().is_some() {
         return Err(Refusal::NotOurs);
     }
     let (route, allocator) =
         route::find(vendor, pool, stream).zip(table::allocator()).ok_or(Refusal::NotOurs)?;
-    match allocator.allocate(route.device, route.pool, bytes, stream) {
+    let allocate = || allocator.allocate(route.device, route.pool, bytes, stream);
+    match serve(route.device.index, route.pool, &allocate) {
         Ok(block) => Ok(block.ptr as usize),
         Err(VRALLOC_OUT_OF_MEMORY) => Err(Refusal::OutOfMemory),
         Err(_) => Err(Refusal::NotOurs),
@@ -210,11 +214,19 @@ pub fn give_back_all() -> bool {
     pools().iter().filter(|(pool, _)| pool.give_back()).count() > 0
 }
 
-/// What we keep on that GPU and the driver would have given back.
-pub fn reclaimable_bytes(device: i32) -> usize {
+/// The pools of that GPU that keep what the driver would have given back.
+pub fn caches(device: i32) -> impl Iterator<Item = Arc<dyn Cache>> {
     let pools = pools().into_iter();
-    let ours = pools.filter(|(pool, threshold)| pool.device.index == device && threshold.is_none());
-    ours.map(|(pool, _)| pool.allocator.reclaimable_bytes(pool.id)).sum()
+    pools.filter_map(move |(pool, threshold)| {
+        (pool.device.index == device && threshold.is_none()).then_some(pool as Arc<dyn Cache>)
+    })
+}
+
+pub fn reclaimable_bytes(device: i32) -> usize {
+    let of = |allocator: &Allocator| {
+        caches(device).map(|pool| allocator.reclaimable_bytes(pool.id())).sum()
+    };
+    table::allocator().map_or(0, of)
 }
 
 pub fn add_usage(usage: &mut Usage) {

@@ -3,13 +3,15 @@
 //! The driver's pool stays. It checks the program's settings, answers questions about them, and
 //! serves what we pass on.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use super::looks::Looks;
 use crate::allocator::{self, Allocator, Device, Stats, VRALLOC_RESET_PEAKS};
+use crate::footprint::{self, Cache};
 use crate::fullness::Fullness;
 use crate::options::Options;
-use crate::vendor::Vendor;
+use crate::summary;
+use crate::vendor::{Context, Vendor};
 
 /// The driver rounds a pool's maximum size up to this.
 const DRIVER_STEP: usize = 32 << 20;
@@ -31,6 +33,8 @@ pub struct OrderedPool {
     earlier_peaks: [AtomicU64; 2],
     has_pages: bool,
     looks: Looks,
+    /// What was idle after the last wait, when the driver would have kept nothing.
+    kept_bytes: AtomicUsize,
 }
 
 impl OrderedPool {
@@ -50,6 +54,7 @@ impl OrderedPool {
             settings += &format!(",limit:{},overflow:none", most.next_multiple_of(DRIVER_STEP));
         }
         let id = allocator.create_pool(device, &settings)?;
+        summary::note_gpu(device);
         Ok(Self {
             allocator,
             device,
@@ -60,6 +65,7 @@ impl OrderedPool {
             has_pages: vendor.kind() == allocator::VRALLOC_CUDA
                 && !allocator.stats(id).strategy_fallback,
             looks: Looks::new(),
+            kept_bytes: AtomicUsize::new(0),
         })
     }
 
@@ -103,9 +109,11 @@ impl OrderedPool {
         self.looks.run(|| {
             let stats = self.stats();
             let idle = allocator::idle_bytes(&stats);
+            self.kept_bytes.store(idle, Relaxed);
             if idle == 0 {
                 return stats.num_device_free;
             }
+            footprint::of(self.device.index).inspect(|footprint| footprint.note_hoarder(self.id));
             self.fullness.review(0, || self.allocator.memory(self.device));
             let cache = if self.fullness.is_nearly_full() { 0 } else { self.cache_bytes };
             // Holes beside live blocks cannot go back, so they must not use up the cap.
@@ -143,5 +151,27 @@ impl OrderedPool {
     /// Its live blocks stay valid.
     pub fn release(&self) {
         (self.allocator.pool_release)(self.id);
+    }
+}
+
+impl Cache for OrderedPool {
+    fn id(&self) -> u64 {
+        self.id
+    }
+
+    fn spare_bytes(&self) -> usize {
+        match self.kept_bytes.load(Relaxed) {
+            0 => 0,
+            kept => kept.min(self.allocator.reclaimable_bytes(self.id)),
+        }
+    }
+
+    fn waits_for(&self, vendor: &dyn Vendor) -> Option<Context> {
+        vendor.current().filter(|_| !self.has_pages)
+    }
+
+    fn shrink(&self, least: usize, most: usize) {
+        self.allocator.shrink(self.id, least, most);
+        self.kept_bytes.store(self.kept_bytes.load(Relaxed).saturating_sub(least), Relaxed);
     }
 }

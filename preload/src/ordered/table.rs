@@ -136,9 +136,8 @@ impl Table {
     }
 
     pub fn add_usage(&self, usage: &mut Usage) {
-        let mut own = self.of_released;
-        own.add_pools(self.serving().map(|(_, pool, _)| pool.stats()));
-        usage.add(&own);
+        usage.add(&self.of_released);
+        self.serving().for_each(|(_, pool, _)| usage.add_pool(&pool.stats()));
     }
 
     /// A stream that cannot be attached is served all the same.

@@ -183,13 +183,32 @@ static void failed_kernel() {
     SHOW(cudaMalloc(&other, 4 * MiB));
 }
 
+static void pitched() {
+    for (size_t width : {0ul, 1ul, 31ul, 33ul, 511ul, 512ul, 513ul, 5760ul, MiB + 1, (1ul << 31) - 512, 1ul << 31, ~0ul})
+        for (size_t height : {0ul, 1ul, 3ul, 1ul << 40, ~0ul}) {
+            CUdeviceptr block = 0, base = 0;
+            size_t pitch = 7, bytes = 0;
+            void *other = nullptr;
+            SHOW(cudaMallocPitch(&other, &pitch, width, height));
+            SHOW(other ? pitch : 0);
+            SHOW(cudaFree(other));
+            for (unsigned element : {0, 3, 4, 8, 16}) {
+                SHOW(cuMemAllocPitch(&block, &pitch, width, height, element));
+                if (!block) continue;
+                MUST(cuMemGetAddressRange(&base, &bytes, block));
+                std::printf("pitch %zu, %zu bytes, %d\n", pitch, bytes, base == block && block % 512 == 0);
+                MUST(cuMemsetD2D8(block, pitch, 5, std::min(width, MiB), height) || cuMemFree(block));
+                block = 0;
+            }
+        }
+    cudaPitchedPtr volume;
+    MUST(cudaMalloc3D(&volume, {1000, 30, 20}));
+    SHOW(volume.pitch);
+}
+
 static void other_kinds() {
     char *block;
-    size_t pitch;
     MUST(cudaFree(device_block(4 * MiB)));
-    SHOW(cudaMallocPitch(&block, &pitch, 1000, 1000));
-    SHOW(pitch);
-    SHOW(cudaFree(block));
     SHOW(cudaMallocManaged(&block, 4 * MiB));
     describe("managed", block);
     SHOW(cudaFree(block));
@@ -271,5 +290,5 @@ int main(int argc, char **argv) {
                         {SCENARIO(free_waits), SCENARIO(other_frees_wait), SCENARIO(contexts), SCENARIO(captures),
                          SCENARIO(pointers), SCENARIO(attributes), SCENARIO(errors), SCENARIO(failed_kernel),
                          SCENARIO(other_kinds), SCENARIO(reset), SCENARIO(threads), SCENARIO(memory_info),
-                         SCENARIO(whole_card), SCENARIO(held)});
+                         SCENARIO(whole_card), SCENARIO(held), SCENARIO(pitched)});
 }

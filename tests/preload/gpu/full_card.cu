@@ -25,6 +25,11 @@ static void plain() {
     overfill([](char **chunk) { return cudaMalloc(chunk, kChunk); });
 }
 
+static void pitched() {
+    size_t pitch;
+    overfill([&](char **chunk) { return cudaMallocPitch(chunk, &pitch, MiB - 1, kChunk / MiB); });
+}
+
 static void ordered() {
     overfill([](char **chunk) { return cudaMallocAsync(chunk, kChunk, 0); });
 }
@@ -48,5 +53,5 @@ static void own_pool() {
 }
 
 int main(int argc, char **argv) {
-    return run_scenario(argc, argv, {SCENARIO(plain), SCENARIO(ordered), SCENARIO(own_pool)});
+    return run_scenario(argc, argv, {SCENARIO(plain), SCENARIO(pitched), SCENARIO(ordered), SCENARIO(own_pool)});
 }

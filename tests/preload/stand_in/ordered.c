@@ -299,6 +299,13 @@ static void a_capture_ends_with_its_stream(void) {
   CHECK(stand_in_calls("cuMemAlloc") == calls);
 }
 
+static void overflow_pitched(void) {
+  int cuMemAllocPitch_v2(char **, size_t *, size_t, size_t, unsigned);
+  char *block;
+  size_t pitch;
+  for (int i = 0; i < 20; i++) CHECK(cuMemAllocPitch_v2(&block, &pitch, MiB - 1, 256, 4) == 0 && pitch == MiB);
+}
+
 /* A page counts towards the cap of 2 GiB for as long as it has a handle or a mapping. */
 static void overflow_own_pages(void) {
   const int on_gpu[8] = {1, 0, 1, 0};
@@ -325,7 +332,7 @@ int main(int argc, char **argv) {
   SCENARIO(overflow_plain) SCENARIO(overflow_ordered)
 #ifndef HIP
   SCENARIO(overflow_own_pages) SCENARIO(each_block_has_its_own_buffer_id) SCENARIO(other_ways_to_capture)
-  SCENARIO(a_capture_ends_with_its_stream)
+  SCENARIO(a_capture_ends_with_its_stream) SCENARIO(overflow_pitched)
 #endif
   CHECK(!"a scenario has that name");
 }

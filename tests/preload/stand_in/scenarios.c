@@ -479,11 +479,6 @@ static void vendor_specific(void) {
   }
   SHOW(ids[0] != ids[1]);
 
-  size_t pitch;
-  cache(4 * MiB);
-  MUST(cuMemAllocPitch_v2(&block, &pitch, 1000, 1000, 4));
-  describe(block);
-  SHOW(gpu.free(block));
   SHOW(gpu.free(device_block(4 * MiB)) + gpu.unpin(device_block(MiB)));
 
   void *context, *owner;
@@ -493,6 +488,18 @@ static void vendor_specific(void) {
   cache(8 * MiB);
   MUST(cuCtxDestroy_v2(context));
   MUST(gpu.fill(device_block(8 * MiB), 1, 512, NULL));
+}
+
+static void pitched(void) {
+  for (int round = 0; round < 10; round++) {
+    char *block;
+    size_t pitch;
+    MUST(cuMemAllocPitch_v2(&block, &pitch, 1 + 256 * (round / 2), 1000, 4));
+    SHOW(pitch);
+    describe(block);
+    MUST(gpu.free(block));
+    SHOW(cuMemAllocPitch_v2(&block, &pitch, MiB, 1 << 20, 4));
+  }
 }
 
 static void carved_blocks_have_their_own_ids(void) {
@@ -580,7 +587,7 @@ static const struct { const char *name; void (*run)(void); int selects; } scenar
 #else
     ON_DEVICE_0(ordered_free_returns), ON_DEVICE_0(carved_blocks_have_their_own_ids),
     ON_DEVICE_0(ordered_free_from_a_peer), ON_DEVICE_0(ordered_free_of_a_registered_block),
-    ON_DEVICE_0(ordered_frees_keep_to_the_cap),
+    ON_DEVICE_0(ordered_frees_keep_to_the_cap), ON_DEVICE_0(pitched),
 #endif
 };
 
