@@ -8,7 +8,7 @@ cargo fmt --all --check
 cargo clippy --locked --workspace --all-targets -- -D warnings
 
 git ls-files -z .ci/run '*.sh' | xargs -0 shellcheck --shell=bash --external-sources --severity=warning
-git ls-files -z README.md docs/cpp.md | xargs -0 python3 .ci/check_examples.py
+git ls-files -z README.md docs/{cpp,frameworks}.md | xargs -0 python3 .ci/check_examples.py
 
 "$tools/bin/ruff" check .
 "$tools/bin/ruff" format --check .

@@ -14,7 +14,7 @@ install() {
     [[ -z ${3:-} ]] || site_packages "$3" >"$(site_packages "$work/$1")/frameworks.pth"
 }
 
-"$(venv lint ruff==0.17.8 mypy==2.5.0)/bin/mypy" --strict --ignore-missing-imports bench/live/{run,worker,report}.py bench/jax_job.py
+"$(venv lint ruff==0.17.8 mypy==2.5.0)/bin/mypy" --strict --ignore-missing-imports bench/live/{run,worker,report}.py bench/{jax,onnxruntime}_job.py
 
 install source ./python
 (cd / && "$work/source/bin/vralloc" --version &&

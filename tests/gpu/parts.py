@@ -125,15 +125,24 @@ def comparison_part(work: Path) -> Part:
     return Part("comparison", 240, [job], is_alone=True)
 
 
-def cpp_part(work: Path, architecture: str) -> Part:
-    folder, report = work / "cpp", work / "cpp.xml"
+def cmake_job(work: Path, name: str, source: Path, *options: str) -> Job:
+    folder, report = work / name, work / f"{name}.xml"
     script = 'cmake -B "$0" "$@" && cmake --build "$0" --parallel "$(nproc)"'
-    options = [f"-DCMAKE_PREFIX_PATH={STAGE}", f"-DCMAKE_CUDA_ARCHITECTURES={architecture}"]
-    options += [f"-DRMM_PACKAGES={work / 'rmm'}", f"-S{ROOT / 'tests/cpp'}"]
     # The tests that run meanwhile come first.
-    build = Job("the C++ build", ["nice", "sh", "-c", script, folder, *options])
+    configure = ["nice", "sh", "-c", script, folder, f"-S{source}", f"-DCMAKE_PREFIX_PATH={STAGE}", *options]
     command = ["ctest", "--test-dir", folder, "-j", 2, "--timeout", 90, "--output-on-failure", "--output-junit", report]
-    return Part("cpp", 240, [Job("cpp", command, lambda _: count_junit(report), build)])
+    return Job(name, command, lambda _: count_junit(report), Job(f"the {name} build", configure))
+
+
+def cpp_part(work: Path, architecture: str) -> Part:
+    headers = [f"-DCMAKE_CUDA_ARCHITECTURES={architecture}", f"-DRMM_PACKAGES={work / 'rmm'}"]
+    torch = Path(sysconfig.get_path("purelib"), "torch/share/cmake/Torch")
+    libtorch = [f"-DTorch_DIR={torch}", f"-DTORCH_CUDA_ARCH_LIST={architecture[:-1]}.{architecture[-1]}"]
+    jobs = [
+        cmake_job(work, "cpp", ROOT / "tests/cpp", *headers),
+        cmake_job(work, "libtorch", ROOT / "tests/cpp/libtorch", *libtorch),
+    ]
+    return Part("cpp", 240, jobs)
 
 
 def sanitizer_part() -> Part:

@@ -63,6 +63,9 @@ check_moved_prefix() {
     refusal=$("$old_cmake" -S "$work/consumer" -B "$work/build-too-new" \
         -DCMAKE_PREFIX_PATH="$work/moved" -DWANTED_VERSION=999 2>&1) || true
     [[ $refusal == *"version: $version"* ]] || die "find_package did not refuse version 999"
+    refusal=$("$old_cmake" -S "$work/consumer" -B "$work/build-no-torch" \
+        -DCMAKE_PREFIX_PATH="$work/moved" -DWANTED_COMPONENTS=torch 2>&1) || true
+    [[ $refusal == *"find_package(Torch)"* ]] || die "find_package did not ask for Torch"
 }
 
 check_pkg_config() {

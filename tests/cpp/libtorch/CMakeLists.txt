@@ -39,3 +39,9 @@ expect_start(turned_off VRALLOC_TORCH=0 "^native")
 expect_start(verbose VRALLOC_TORCH=verbose "is PyTorch's allocator in process.*vralloc")
 expect_start(misspelt VRALLOC_TORCH_POOLS=plane "VRALLOC_TORCH_POOLS must be.*native")
 expect_start(ignored PYTORCH_CUDA_ALLOC_CONF=max_split_size_mb:64 "of PyTorch: max_split_size_mb.*vralloc")
+
+add_executable(unlinked unlinked.cpp)
+target_link_libraries(unlinked PRIVATE c10_cuda)
+add_test(NAME preloaded
+  COMMAND sh -c [[LD_PRELOAD="$LD_PRELOAD $0" "$1"]] $<TARGET_FILE:vralloc_torch> $<TARGET_FILE:unlinked>)
+set_tests_properties(preloaded PROPERTIES PASS_REGULAR_EXPRESSION "^allocated from vralloc")

@@ -9,7 +9,7 @@ if(GIT_URL)
 elseif(SUBDIRECTORY)
   add_subdirectory("${SUBDIRECTORY}" vralloc EXCLUDE_FROM_ALL)
 else()
-  find_package(vralloc ${WANTED_VERSION} REQUIRED)
+  find_package(vralloc ${WANTED_VERSION} REQUIRED ${WANTED_COMPONENTS})
   # As a dependency of the project would.
   find_package(vralloc REQUIRED)
 endif()
