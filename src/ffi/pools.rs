@@ -172,8 +172,8 @@ pub unsafe extern "C" fn vralloc_pool_route_thread(
 /// The pool that vralloc_pool_route_thread has given this thread: 0 if none, or if it is released.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vralloc_pool_of_thread(out: *mut vralloc_pool) -> vralloc_status {
-    // SAFETY: the header's contract.
     call(|allocator| {
+        // SAFETY: the header's contract.
         unsafe { Output::new(out, "out") }?.set(pool_number(allocator.pool_of_thread()))
     })
 }
