@@ -3,6 +3,7 @@
 
 #include <dirent.h>
 #include <linux/capability.h>
+#include <linux/sched.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
@@ -50,7 +51,7 @@ static void run_as_siblings(void (*exporter)(void), void (*importer)(void)) {
     exit(EXIT_SUCCESS);
   }
   for (int i = 0; i < 2; i++) close(ends[i]);
-  for (int i = 0; i < 2; i++) child_join(children[i]);
+  for (int i = 1; i >= 0; i--) child_join(children[i]);
 }
 
 static const size_t sizes[] = {1000, 1000, 3 * MIB + 512, 3 * MIB, 100 * MIB};
@@ -107,6 +108,24 @@ TEST(sharing_needs_no_right_to_trace_the_exporter, PAGES | ON_GPU | UNSTARTED) {
   run_as_siblings(export_untraceably, import_without_capabilities);
 }
 
+/* The containers of a pod share a network, and cannot see each other's processes. */
+TEST(a_share_can_be_opened_from_another_container, PAGES | ON_STAND_IN | UNSTARTED) {
+  int ends[2];
+  EQUAL(socketpair(AF_UNIX, SOCK_STREAM, 0, ends), 0);
+  if (syscall(SYS_unshare, CLONE_NEWUSER)) skip("no namespace can be made here");
+  const pid_t exporter = child_start();
+  if (exporter) EQUAL(syscall(SYS_unshare, CLONE_NEWPID), 0);
+  const pid_t importer = exporter ? child_start() : 0;
+  if (!importer) {
+    partner = ends[!exporter];
+    target_start();
+    (exporter ? import_several : export_several)();
+    exit(EXIT_SUCCESS);
+  }
+  child_join(importer);
+  child_join(exporter);
+}
+
 static void export_amid_page_moves(void) {
   vralloc_block blocks[8];
   vralloc_pool pool;
@@ -135,6 +154,45 @@ static void import_amid_page_moves(void) {
 
 TEST(exported_pages_never_move, PAGES | ON_GPU | UNSTARTED) {
   run_as_siblings(export_amid_page_moves, import_amid_page_moves);
+}
+
+static void export_between_sleeps(void) {
+  vralloc_pool pool;
+  vralloc_block block = allocate(6 * MIB, NULL);
+  OK(vralloc_pool_default(device, &pool));
+  fill(block, 1, NULL);
+  send_share(block);
+  meet();
+  OK(vralloc_pool_sleep(pool, 0));
+  meet();
+  meet();
+  OK(vralloc_pool_wake(pool));
+  meet();
+  meet();
+  REFUSED_SAYING(VRALLOC_INVALID_STATE, "has open", vralloc_pool_sleep(pool, 0));
+  meet();
+  /* The importer ends with the block open. */
+  while (vralloc_pool_sleep(pool, 0) != VRALLOC_OK) usleep(1000);
+  OK(vralloc_pool_wake(pool));
+  verify(block, 1, NULL);
+}
+
+static void import_between_sleeps(void) {
+  vralloc_share share = receive_share();
+  vralloc_block block = open_share(share);
+  OK(vralloc_share_close(block.ptr));
+  meet();
+  meet();
+  REFUSED_SAYING(VRALLOC_INVALID_STATE, "asleep", vralloc_share_open(device, &share, &block));
+  meet();
+  meet();
+  verify(open_share(share), 1, NULL);
+  meet();
+  meet();
+}
+
+TEST(a_pool_sleeps_once_its_importers_have_closed_or_ended, PAGES | ON_GPU | UNSTARTED) {
+  run_as_siblings(export_between_sleeps, import_between_sleeps);
 }
 
 static void export_then_free(void) {

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use super::overflow_watch::OverflowWatch;
 use super::settings::Settings;
 use crate::device::{Device, Keep, Occasion, Trim};
 use crate::driver::system::{BackgroundWork, warn};
@@ -21,6 +22,7 @@ use crate::stats::Gauge;
 pub(super) struct Caretaker {
     state: Mutex<State>,
     asker: Asker,
+    overflow_watch: Arc<OverflowWatch>,
 }
 
 #[derive(Default)]
@@ -55,6 +57,10 @@ impl Caretaker {
             });
             state.is_running = started.is_ok();
         }
+    }
+
+    pub fn note_overflow(&self, device: &Arc<Device>) {
+        self.overflow_watch.note_overflow(device);
     }
 
     /// Asks the neighbours for memory and then runs `retry`, which says whether it was enough.

@@ -4,6 +4,7 @@ mod blocks;
 mod callbacks;
 mod caretaker;
 mod devices;
+mod overflow_watch;
 mod overruns;
 mod peers;
 mod pressure;
@@ -43,6 +44,8 @@ pub struct Allocator {
     tags: tags::Tags,
     files: reports::Files,
     overruns: overruns::Overruns,
+    /// Only the process's own allocator gives advice.
+    gives_advice: bool,
 }
 
 impl Allocator {
@@ -54,7 +57,8 @@ impl Allocator {
 
     /// If `VRALLOC_CONF` is wrong, whatever needs the options reports that.
     pub fn from_environment() -> Allocator {
-        let allocator = Allocator::starting_with(Options::from_environment());
+        let mut allocator = Allocator::starting_with(Options::from_environment());
+        allocator.gives_advice = true;
         allocator.options().iter().for_each(|options| allocator.files.inherit(options));
         allocator
     }
@@ -78,6 +82,7 @@ impl Allocator {
             tags: tags::Tags::default(),
             files: reports::Files::default(),
             overruns: overruns::Overruns::default(),
+            gives_advice: false,
         }
     }
 }

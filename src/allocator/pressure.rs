@@ -34,6 +34,11 @@ pub(super) fn relieve(allocator: &Allocator, device: &Device, request: &Request)
     if is_short(&outcome) && may_overflow {
         outcome = device.allocate_overflowing(request);
         of_overflow = outcome.clone().err();
+        let own = allocator.caretakers().find(|(known, _)| known.id == device.id);
+        if let Some((device, caretaker)) = own.filter(|_| allocator.gives_advice && outcome.is_ok())
+        {
+            caretaker.note_overflow(device);
+        }
     }
     if is_short(&outcome) && may_overflow {
         // The steps before were cut short, on the strength of the overflow to come.

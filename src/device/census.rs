@@ -95,7 +95,7 @@ pub fn holders(pools: &Pools) -> Vec<Holder> {
     tally.largest_first()
 }
 
-/// What stands in the way of `request`, as of the last poll. Sleeping pools hold nothing.
+/// What stands in the way of `request`, as of the last poll.
 pub fn census(pools: &Pools, memory: &Memory, request: &Request) -> (Census, Vec<Holder>) {
     let _turn = pools.turn_alone();
     let device = memory.budget();
@@ -119,8 +119,13 @@ pub fn census(pools: &Pools, memory: &Memory, request: &Request) -> (Census, Vec
             (Some(own.id()), budget.limit(), budget.reserved());
     }
     let mut tally = Tally::default();
-    for id in pools.all().iter().map(|pool| pool.id()) {
-        if pools.is_asleep(id) || census.pool.is_some_and(|only| only != id) {
+    for (id, pool) in pools.all().into_iter().map(|pool| (pool.id(), pool)) {
+        if census.pool.is_some_and(|only| only != id) {
+            continue;
+        }
+        if pools.is_asleep(id) {
+            // A sleep or a wake may have failed midway.
+            census.in_pools += pool.budget().reserved();
             continue;
         }
         for heap in pools.heaps_of(id).into_iter().map(|index| pools.heaps().open(index)) {

@@ -65,10 +65,9 @@ use crate::memory::{Access, Directory, Memory};
 use crate::options::Limit;
 use crate::order::{Context, Streams};
 pub use crate::policy::BlockSpec;
-use crate::policy::tuning::HEADROOM;
 use crate::pools::{Pool, PoolKind, Pools};
 pub use crate::pools::{PoolChoice, PoolId, Shortcut, ShortcutKey, Shortcuts};
-use crate::stats::{Counter, Foreign, Stats};
+use crate::stats::{Counter, Foreign, HostFigure, Stats};
 use crate::units::{Address, DeviceId, MAX_REQUEST, StreamHandle};
 
 /// Where a method takes a heap's `index`, the directory has given that for the block's address.
@@ -161,7 +160,19 @@ impl Device {
         let pool = self.pools.choose(request.pool, request.stream);
         let room = pool.map_or(u64::MAX, |pool| self.memory.room(pool.budget()));
         let free = || self.memory_info().map_or(0, |memory| memory.free);
-        request.block.bytes <= self.properties.total_bytes && room > free().saturating_sub(HEADROOM)
+        request.block.bytes <= self.properties.total_bytes
+            && room > free().saturating_sub(overflow::headroom(&self.memory))
+    }
+
+    /// The bytes that have overflowed, and whether the device has room for them now.
+    pub fn overflow_and_room(&self) -> (u64, bool) {
+        let stats = self.stats();
+        let on_host = stats[HostFigure::OverflowBytes];
+        let has_room = |room| room >= on_host;
+        (
+            on_host,
+            on_host == 0 || overflow::room_to_return(&self.memory, &stats).is_some_and(has_room),
+        )
     }
 
     /// For a request that [`Device::may_overflow`], once every other step has failed.

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::describe::{block_around, find_block};
 use crate::driver::Driver;
+use crate::driver::system::has_ended;
 use crate::error::{Error, Result};
 use crate::heap::Heap;
 use crate::memory::{Extent, Memory, OnHost, Page};
@@ -50,6 +51,10 @@ impl Export {
     pub fn gone() -> Error {
         Error::invalid_argument("the shared block has been freed")
     }
+}
+
+fn asleep() -> Error {
+    Error::invalid_state("the block's pool is asleep")
 }
 
 fn find_exported(heap: &Heap, address: Address, key: u128) -> Result<NodeId> {
@@ -134,13 +139,39 @@ impl<'a> Sharing<'a> {
         Ok(())
     }
 
+    /// The pool of heap `index` cannot go to sleep meanwhile.
+    fn while_awake<T>(&self, index: usize, action: impl FnOnce() -> Result<T>) -> Result<T> {
+        let pool = self.pools.heaps().lock(index).pool().id();
+        self.pools
+            .with_sleep_state(pool, |is_asleep| if is_asleep { Err(asleep()) } else { action() })
+    }
+
+    /// Until [`Sharing::remove_importer`], or the end of `process`, the block's pool cannot sleep.
+    pub fn add_importer(&self, export: &Export, process: i32) -> Result<()> {
+        self.while_awake(export.heap, || {
+            let mut heap = self.pools.heaps().open(export.heap);
+            let node = find_exported(&heap, export.block.start, export.key)?;
+            // It may have slept and woken since its pages were listed.
+            let pages = heap.extents().under(export.block).filter_map(Extent::page);
+            pages.eq(export.pages.iter().copied()).then_some(()).ok_or_else(asleep)?;
+            let importers = &mut heap.notes_mut(node).importers;
+            importers.retain(|&known| !has_ended(known));
+            importers.push(process);
+            Ok(())
+        })
+    }
+
+    pub fn remove_importer(&self, export: &Export, process: i32) -> Result<()> {
+        let mut heap = self.pools.heaps().open(export.heap);
+        let node = find_exported(&heap, export.block.start, export.key)?;
+        let importers = &mut heap.notes_mut(node).importers;
+        importers.iter().position(|&known| known == process).map(|at| importers.swap_remove(at));
+        Ok(())
+    }
+
     /// Gives the block at `address` in heap `index` this key unless it has one. Returns its key.
     pub fn export(&self, index: usize, address: Address, key: u128) -> Result<u128> {
-        let pool = find_block(self.pools, index, address)?.0.pool().id();
-        self.pools.with_sleep_state(pool, |is_asleep| {
-            if is_asleep {
-                return Err(Error::invalid_state("the block's pool is asleep"));
-            }
+        self.while_awake(index, || {
             let (mut heap, node) = find_block(self.pools, index, address)?;
             refuse_overflowed(&heap, heap.ranges()[node].span(), "shared")?;
             Ok(*heap.notes_mut(node).export.get_or_insert(key))
@@ -152,6 +183,9 @@ impl<'a> Sharing<'a> {
         let node = &heap.ranges()[find_exported(&heap, address, key)?];
         let len = if heap.pool().options().pads_blocks() { node.label.requested } else { node.len };
         let block = Span { start: address, len };
+        if heap.extents().is_asleep_under(block) {
+            return Err(asleep());
+        }
         let under = || heap.extents().under(block);
         let memory = under().fold(block, |all, Extent { span, .. }| {
             Span::between(all.start.min(span.start), all.end().max(span.end()))

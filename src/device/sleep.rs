@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use super::draining;
 use super::trim::{self, Trim};
+use crate::driver::system::has_ended;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Backing, Extent, Memory, OnHost, Purpose, Return, Saved};
 use crate::order::Context;
@@ -86,12 +87,12 @@ fn stop_serving(pools: &Pools, pool: &Pool) -> Result<bool> {
     let contents = pool.lock_contents();
     let (was_asleep, heaps) = pools.with_all_heaps(pool, |is_asleep, heaps| {
         let is_shared = |heap: &HeapGuard<'_>| {
-            heap.extents().has_anchors()
-                || heap.notes().values().any(|notes| notes.export.is_some())
+            let mut importers = heap.notes().values().flat_map(|notes| &notes.importers);
+            heap.extents().has_anchors() || importers.any(|&process| !has_ended(process))
         };
         if heaps.iter().any(is_shared) {
             return Err(Error::invalid_state(
-                "a pool with exported or anchored blocks cannot sleep",
+                "a pool cannot sleep while it has an anchor, or an exported block that another process has open",
             ));
         }
         heaps.iter_mut().for_each(|heap| heap.void_shortcuts());

@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::draining;
 use super::sleep::Swapper;
 use super::trim::{self, Trim};
+use super::{draining, overflow};
 use crate::driver::Transfer;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::heap::Order;
 use crate::memory::{Backing, Extent, Memory, Saved};
 use crate::pools::{HeapGuard, HeapId, Pool, PoolId, Pools};
@@ -66,20 +66,44 @@ fn swap_all(pools: &Pools, memory: &Memory, pool: &Pool, pass: Pass) -> Result<(
     let _entry = context.enter()?;
     let _contents = pool.lock_contents();
     let find = if pass == Pass::Overflowed { overflowed_in } else { asleep_in };
-    let extents: Vec<(HeapId, Span)> = pools.with_all_heaps(pool, |_, heaps| {
-        let of_heap = |heap| find(heap).into_iter().map(move |span| (HeapGuard::id(heap), span));
-        heaps.iter().flat_map(of_heap).collect()
+    let (mut extents, mut left) = (Vec::new(), 0);
+    pools.with_all_heaps(pool, |_, heaps| {
+        for (heap, span) in
+            heaps.iter().flat_map(|heap| find(heap).into_iter().map(move |span| (heap, span)))
+        {
+            let used = heap.extents().within(span).flat_map(|old| sort_pages(heap, old, pass).1);
+            let len: u64 = used.map(|page| page.len).sum();
+            extents.push((heap.id(), span, len));
+            left += len;
+        }
     });
     let swapper = Swapper { pools, memory, pool, context: &context };
-    let mut left: u64 = extents.iter().map(|(_, span)| span.len).sum();
-    for (heap, span) in extents {
-        swap(&swapper, heap, span, pass).map_err(|cause| explained(&cause, pass, Size(left)))?;
-        left -= span.len;
+    // A pool that cannot wake must not take memory from whatever runs in its place.
+    if pass == Pass::UsedAsleep && left > 0 {
+        check_room(memory, pool, left, 0).map_err(|cause| explained(&cause, pass, Size(left)))?;
+    }
+    for (heap, span, len) in extents {
+        let headroom = (pass == Pass::Overflowed).then(|| overflow::headroom(memory));
+        let checked = headroom.map_or(Ok(()), |headroom| check_room(memory, pool, len, headroom));
+        let swapped = checked.and_then(|()| swap(&swapper, heap, span, pass));
+        swapped.map_err(|cause| explained(&cause, pass, Size(left)))?;
+        left -= len;
     }
     if pass == Pass::AllAsleep {
         pools.with_all_heaps(pool, |is_asleep, _| *is_asleep = false);
     }
     Ok(())
+}
+
+/// Whether `bytes` of pages fit, and leave `headroom` on the device. A context is entered.
+fn check_room(memory: &Memory, pool: &Pool, bytes: u64, headroom: u64) -> Result<()> {
+    let (room, free) = (memory.room(pool.budget()), memory.info()?.free.saturating_sub(headroom));
+    // Some systems count memory as used that they would give up when asked.
+    if bytes <= room && (bytes <= free || (headroom == 0 && memory.could_create(bytes))) {
+        return Ok(());
+    }
+    let (place, left) = if bytes > room { ("the limit", room) } else { ("the device", free) };
+    Err(Error::new(ErrorKind::OutOfMemory, format!("{place} has only {} to spare", Size(left))))
 }
 
 fn explained(cause: &Error, pass: Pass, left: Size) -> Error {
@@ -117,12 +141,7 @@ fn swap(swapper: &Swapper<'_>, id: HeapId, span: Span, pass: Pass) -> Result<()>
     let Some(heap) = heaps.reopen(id) else { return Ok(()) };
     let found = heap.extents().within(span).find(|extent| !extent.backing.is_on_device());
     let Some(mut old) = found.filter(|extent| extent.span == span).cloned() else { return Ok(()) };
-    let may_skip = pass == Pass::UsedAsleep && !heap.is_for_graphs();
-    let holes = heap.ranges().holes(old.class, GRANULE).map(|hole| heap.ranges()[hole].span());
-    let holes: Vec<Span> = holes.filter(|hole| may_skip && hole.overlaps(span)).collect();
-    let (unused, used): (Vec<Span>, Vec<Span>) = pages_of(&old).into_iter().partition(|&page| {
-        holes.iter().any(|hole| hole.covers(page)) && !heap.extents().is_anchored(page)
-    });
+    let (unused, used) = sort_pages(&heap, &old, pass);
     if used.is_empty() {
         return Ok(());
     }
@@ -145,6 +164,16 @@ fn swap(swapper: &Swapper<'_>, id: HeapId, span: Span, pass: Pass) -> Result<()>
             Err(error)
         }
     }
+}
+
+/// The pages of `old` that the pass can leave out, and the others.
+fn sort_pages(heap: &HeapGuard<'_>, old: &Extent, pass: Pass) -> (Vec<Span>, Vec<Span>) {
+    let may_skip = pass == Pass::UsedAsleep && !heap.is_for_graphs();
+    let holes = heap.ranges().holes(old.class, GRANULE).map(|hole| heap.ranges()[hole].span());
+    let holes: Vec<Span> = holes.filter(|hole| may_skip && hole.overlaps(old.span)).collect();
+    pages_of(old).into_iter().partition(|&page| {
+        holes.iter().any(|hole| hole.covers(page)) && !heap.extents().is_anchored(page)
+    })
 }
 
 /// The device pages that `extent` stands for.

@@ -2,7 +2,7 @@
 //!
 //! The kernel does not refuse locked memory that it cannot spare: it kills a process instead.
 
-use std::fs::read_to_string;
+use std::fs::{DirEntry, read_dir, read_to_string};
 use std::path::{Path, PathBuf};
 
 use super::host::physical_memory;
@@ -26,13 +26,26 @@ fn room_under(root: &Path, held: u64) -> u64 {
     let spare =
         |free: u64, whole: u64| free.saturating_sub(LEAST_RESERVE.max(whole / WHOLE_PER_RESERVE));
     let machine = read_to_string(root.join("proc/meminfo")).unwrap_or_default();
-    let [free, whole] = ["MemAvailable:", "MemTotal:"].map(|name| field(&machine, name) * KIB);
+    let of_devices = nodes_without_cpus(root);
+    let [free, whole] = [["MemAvailable:", "MemFree:"], ["MemTotal:"; 2]].map(|[all, of_node]| {
+        let theirs: u64 = of_devices.iter().map(|node| field(node, of_node)).sum();
+        field(&machine, all).saturating_sub(theirs) * KIB
+    });
     let in_groups = groups(root).into_iter().map(|group| {
         // Not every driver charges its pages to the group.
         let used = group.unreclaimable.max(group.anonymous + held);
         spare(group.limit.saturating_sub(used), group.limit)
     });
     in_groups.fold(spare(free, whole), u64::min)
+}
+
+/// Their `meminfo`. Grace Hopper counts the GPU's own memory as such a node of the machine.
+fn nodes_without_cpus(root: &Path) -> Vec<String> {
+    let nodes = read_dir(root.join("sys/devices/system/node")).into_iter().flatten().flatten();
+    let text = |node: &DirEntry, name| read_to_string(node.path().join(name)).ok();
+    let has_no_cpu =
+        |node: &DirEntry| text(node, "cpulist").is_some_and(|cpus| cpus.trim().is_empty());
+    nodes.filter(has_no_cpu).filter_map(|node| text(&node, "meminfo")).collect()
 }
 
 /// The number after `name` in lines of names and numbers, or zero.
@@ -52,7 +65,8 @@ struct Group {
 /// The names of files, and of fields in `memory.stat`, in one version of control groups.
 struct Layout {
     mount: &'static str,
-    limit: &'static str,
+    /// Past a soft limit the kernel throttles the group for as long as the memory stays locked.
+    limits: &'static [&'static str],
     usage: &'static str,
     cached: [&'static str; 2],
     anonymous: [&'static str; 2],
@@ -60,7 +74,7 @@ struct Layout {
 
 const VERSION_1: Layout = Layout {
     mount: "sys/fs/cgroup/memory",
-    limit: "memory.limit_in_bytes",
+    limits: &["memory.limit_in_bytes"],
     usage: "memory.usage_in_bytes",
     cached: ["total_active_file", "total_inactive_file"],
     anonymous: ["total_rss", "total_shmem"],
@@ -68,7 +82,7 @@ const VERSION_1: Layout = Layout {
 
 const VERSION_2: Layout = Layout {
     mount: "sys/fs/cgroup",
-    limit: "memory.max",
+    limits: &["memory.max", "memory.high"],
     usage: "memory.current",
     cached: ["active_file", "inactive_file"],
     anonymous: ["anon", "shmem"],
@@ -94,7 +108,8 @@ impl Layout {
     fn read(&self, folder: PathBuf) -> Option<Group> {
         let text = |name| read_to_string(folder.join(name)).unwrap_or_default();
         let number = |name| text(name).trim().parse::<u64>().ok();
-        let (limit, stat) = (number(self.limit)?, text("memory.stat"));
+        let (limit, stat) =
+            (self.limits.iter().filter_map(|&name| number(name)).min()?, text("memory.stat"));
         let sum = |names: [&str; 2]| names.iter().map(|name| field(&stat, name)).sum();
         let unreclaimable = number(self.usage)?.saturating_sub(sum(self.cached));
         Some(Group { limit, unreclaimable, anonymous: sum(self.anonymous) })
@@ -121,6 +136,30 @@ mod tests {
     #[test]
     fn the_machine_keeps_a_reserve() {
         assert_eq!(room_with(0, &[]), 38 * GIB);
+    }
+
+    #[test]
+    fn the_memory_of_a_gpu_is_not_the_hosts() {
+        let node =
+            |gib: u64| format!("Node 1 MemTotal: {0} kB\nNode 1 MemFree: {0} kB\n", gib << 20);
+        let files = [
+            ("sys/devices/system/node/node0/cpulist", "0-71\n".to_owned()),
+            ("sys/devices/system/node/node0/meminfo", node(8)),
+            ("sys/devices/system/node/node1/cpulist", "\n".to_owned()),
+            ("sys/devices/system/node/node1/meminfo", node(32)),
+        ];
+        assert_eq!(room_with(0, &files), 7 * GIB);
+    }
+
+    #[test]
+    fn a_soft_limit_counts() {
+        let files = [
+            ("proc/self/cgroup", "0::/\n".to_owned()),
+            ("sys/fs/cgroup/memory.max", "max\n".to_owned()),
+            ("sys/fs/cgroup/memory.high", format!("{}\n", 4 * GIB)),
+            ("sys/fs/cgroup/memory.current", format!("{GIB}\n")),
+        ];
+        assert_eq!(room_with(0, &files), 3 * GIB - LEAST_RESERVE);
     }
 
     #[test]

@@ -10,7 +10,8 @@ use std::sync::Once;
 use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicU32, AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant, SystemTime};
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::io::Errno;
+use rustix::process::{Pid, Resource, Rlimit, geteuid, getrlimit, setrlimit, test_kill_process};
 
 /// Writes a message to standard error, in one piece. If that is closed, the program goes on.
 pub fn warn(message: impl Display) {
@@ -35,6 +36,23 @@ pub fn set_default_variable(entry: &'static CStr) {
         let new: Vec<_> = entries.chain([entry.as_ptr(), std::ptr::null()]).collect();
         environ.store(new.leak().as_mut_ptr(), SeqCst);
     }
+}
+
+/// The id of the process at the other end of a Unix socket, if it is this user's. It is 0 for one
+/// in another container, which rustix's own call cannot express.
+pub fn peer_of_same_user(socket: BorrowedFd<'_>) -> Option<i32> {
+    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+    let (fd, mut len) = (socket.as_raw_fd(), size_of_val(&peer) as libc::socklen_t);
+    // SAFETY: `peer` is the struct of that option, and has `len` bytes.
+    let status = unsafe {
+        libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut len)
+    };
+    (status == 0 && peer.uid == geteuid().as_raw()).then_some(peer.pid)
+}
+
+/// Whether that process is known to have ended.
+pub fn has_ended(process: i32) -> bool {
+    Pid::from_raw(process).is_some_and(|pid| test_kill_process(pid) == Err(Errno::SRCH))
 }
 
 static BACKGROUND_WORKERS: AtomicU32 = AtomicU32::new(0);

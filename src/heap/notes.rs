@@ -15,6 +15,8 @@ pub struct Notes {
     pub holds: Vec<Hold>,
     /// What other processes must show in order to open it.
     pub export: Option<u128>,
+    /// The processes that have mapped its pages, once for each mapping.
+    pub importers: Vec<i32>,
     /// Its guard zone has been filled, and can be checked.
     pub is_guarded: bool,
     /// It was placed on host pages, which a wake may be swapping.

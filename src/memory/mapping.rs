@@ -4,7 +4,7 @@ use crate::driver::{Driver, PageHandle};
 use crate::error::Result;
 use crate::units::{Address, GRANULE, Span};
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Page {
     pub handle: PageHandle,
     pub len: u64,

@@ -5,12 +5,10 @@ use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
-use rustix::net::{
-    self, AddressFamily, SendFlags, SocketAddrUnix, SocketFlags, SocketType, sockopt,
-};
+use rustix::net::{self, AddressFamily, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
 use rustix::process::geteuid;
 
-use crate::driver::system::PrivateSocket;
+use crate::driver::system::{PrivateSocket, peer_of_same_user};
 
 /// More processes than share a GPU in practice. Any beyond these can ask, but are not asked.
 pub(super) const SEATS: u32 = 64;
@@ -25,7 +23,7 @@ fn socket_for(gpu: u128, seat: u32) -> rustix::io::Result<(OwnedFd, SocketAddrUn
 }
 
 fn is_same_user(socket: &OwnedFd) -> bool {
-    sockopt::socket_peercred(socket).is_ok_and(|peer| peer.uid == geteuid())
+    peer_of_same_user(socket.as_fd()).is_some()
 }
 
 /// Asks whoever has that seat.

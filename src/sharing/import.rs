@@ -19,15 +19,15 @@ use crate::units::{Address, Span};
 pub enum Origin {
     /// A plain allocation, which may hold many blocks.
     Allocation(Endpoint, IpcHandle),
-    /// The pages under the block with this key.
-    Pages(Endpoint, u128),
+    /// The pages under the block with this ticket.
+    Pages(Ticket),
 }
 
 impl Origin {
     pub fn of(ticket: &Ticket, offer: &Offer) -> Origin {
         match offer.allocation {
             Some(handle) => Origin::Allocation(ticket.endpoint, handle),
-            None => Origin::Pages(ticket.endpoint, ticket.key),
+            None => Origin::Pages(*ticket),
         }
     }
 }
@@ -139,6 +139,8 @@ impl Import {
 impl Drop for Import {
     fn drop(&mut self) {
         // The share is closed either way, and what the driver keeps goes with the process.
-        let _ = self.remove();
+        if let (Ok(()), Origin::Pages(ticket)) = (self.remove(), self.origin) {
+            let _ = Channel::bid_farewell(&ticket);
+        }
     }
 }

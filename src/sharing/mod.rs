@@ -4,7 +4,8 @@
 //! importer asks a thread of the exporter for the block's memory, over a Unix socket. Descriptors
 //! travel on that socket, so neither process needs the right to trace the other.
 //!
-//! The exporter keeps no table: an exported block carries a random key, which dies with it.
+//! The exporter keeps no table: an exported block carries a random key and a list of its importers,
+//! which die with it.
 
 mod import;
 mod server;

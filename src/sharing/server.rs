@@ -49,7 +49,11 @@ fn serve(allocator: &Allocator, channel: &Channel) {
 }
 
 fn answer(allocator: &Allocator, channel: &Channel) -> Result<()> {
-    let (device, export) = find(allocator, &channel.receive_ticket()?)?;
+    let (ticket, is_farewell) = channel.receive_ticket()?;
+    let (device, export) = find(allocator, &ticket)?;
+    if is_farewell {
+        return device.sharing().remove_importer(&export, channel.peer());
+    }
     let Export { block, memory, .. } = export;
     let allocation = export.pages.is_empty().then(|| {
         let _work = BackgroundWork::begin();
@@ -61,8 +65,11 @@ fn answer(allocator: &Allocator, channel: &Channel) -> Result<()> {
         memory_len: memory.len,
         allocation: allocation.transpose()?,
     })?;
-    for page in &export.pages {
+    for (position, page) in export.pages.iter().enumerate() {
         channel.await_page_request()?;
+        if position == 0 {
+            device.sharing().add_importer(&export, channel.peer())?;
+        }
         let _work = BackgroundWork::begin();
         let fd =
             device.sharing().while_exported(&export, |driver| driver.export_page(page.handle))?;

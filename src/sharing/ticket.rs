@@ -13,7 +13,7 @@ const FORMAT: [u8; 8] = *b"vrshare1";
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Endpoint(pub u128);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Ticket {
     pub(super) endpoint: Endpoint,
     /// In the exporter.

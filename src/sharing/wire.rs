@@ -2,7 +2,7 @@
 //!
 //! The importer sends its ticket, and gets an offer. If that is of pages and it has not mapped them
 //! already, it asks for each in turn and gets its size and descriptor. In place of any answer there
-//! may be a refusal.
+//! may be a refusal. Once it has unmapped the pages it calls again, and sends the ticket as a farewell.
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -15,15 +15,17 @@ use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
-use rustix::process::geteuid;
 
 use super::ticket::{Endpoint, Ticket};
 use crate::driver::IpcHandle;
-use crate::driver::system::PrivateSocket;
+use crate::driver::system::{PrivateSocket, peer_of_same_user};
 use crate::error::{Error, ErrorKind, Result};
 
 /// The other side may be stopped, or dead with its socket held open by a forked child.
 const PATIENCE: Duration = Duration::from_secs(30);
+/// A farewell that is answered late only delays the exporter's sleep.
+const FAREWELL_PATIENCE: Duration = Duration::from_millis(100);
+const FAREWELL: &[u8] = b"closed";
 const LONGEST_MESSAGE: usize = 512;
 const BACKLOG: i32 = 1024;
 
@@ -31,6 +33,7 @@ const BACKLOG: i32 = 1024;
 const GRANTED: u8 = 0;
 const STALE: u8 = 1;
 const FAILED: u8 = 2;
+const NOT_NOW: u8 = 3;
 
 /// Where a block lies in the memory that the importer must map.
 pub struct Offer {
@@ -95,33 +98,51 @@ impl Listener {
 
     pub fn accept(&self) -> Result<Channel> {
         let socket = retry_on_intr(|| net::accept_with(&self.0, SocketFlags::CLOEXEC));
-        socket.and_then(Channel::patient).map_err(lost)?.of_same_user()
+        Channel::of_same_user(
+            socket.and_then(|socket| with_timeouts(socket, PATIENCE)).map_err(lost)?,
+        )
     }
 }
 
-pub struct Channel(OwnedFd);
+fn with_timeouts(socket: OwnedFd, patience: Duration) -> rustix::io::Result<OwnedFd> {
+    sockopt::set_socket_timeout(&socket, Timeout::Recv, Some(patience))?;
+    sockopt::set_socket_timeout(&socket, Timeout::Send, Some(patience)).map(|()| socket)
+}
+
+pub struct Channel {
+    socket: OwnedFd,
+    peer: i32,
+}
 
 impl Channel {
     pub fn connect(endpoint: Endpoint) -> Result<Channel> {
-        let connect = |(socket, address)| {
-            let channel = Channel::patient(socket)?;
-            retry_for(PATIENCE, || net::connect(&channel.0, &address)).map(|()| channel)
-        };
-        socket_for(endpoint).and_then(connect).map_err(lost)?.of_same_user()
+        Channel::connect_within(endpoint, PATIENCE)
     }
 
-    fn patient(socket: OwnedFd) -> rustix::io::Result<Channel> {
-        sockopt::set_socket_timeout(&socket, Timeout::Recv, Some(PATIENCE))?;
-        sockopt::set_socket_timeout(&socket, Timeout::Send, Some(PATIENCE))?;
-        Ok(Channel(socket))
+    fn connect_within(endpoint: Endpoint, patience: Duration) -> Result<Channel> {
+        let connect = |(socket, address)| {
+            let socket = with_timeouts(socket, patience)?;
+            retry_for(patience, || net::connect(&socket, &address)).map(|()| socket)
+        };
+        Channel::of_same_user(socket_for(endpoint).and_then(connect).map_err(lost)?)
     }
 
     /// An abstract socket has no permissions of its own.
-    fn of_same_user(self) -> Result<Channel> {
-        match sockopt::socket_peercred(&self.0).map_err(lost)?.uid == geteuid() {
-            true => Ok(self),
-            false => Err(lost(Errno::CONNREFUSED)),
-        }
+    fn of_same_user(socket: OwnedFd) -> Result<Channel> {
+        let peer = peer_of_same_user(socket.as_fd()).ok_or_else(|| lost(Errno::CONNREFUSED))?;
+        Ok(Channel { socket, peer })
+    }
+
+    /// The other process's id.
+    pub fn peer(&self) -> i32 {
+        self.peer
+    }
+
+    /// Tells the exporter that the ticket's pages are unmapped, and waits for it to hang up.
+    pub fn bid_farewell(ticket: &Ticket) -> Result<()> {
+        let channel = Channel::connect_within(ticket.endpoint, FAREWELL_PATIENCE)?;
+        channel.send(&[FAREWELL, &ticket.to_bytes()], None)?;
+        net::recv(&channel.socket, &mut [0], RecvFlags::empty()).map(drop).map_err(lost)
     }
 
     fn send(&self, parts: &[&[u8]], fd: Option<BorrowedFd<'_>>) -> Result<()> {
@@ -131,7 +152,7 @@ impl Channel {
         if fd.is_some() {
             control.push(SendAncillaryMessage::ScmRights(fd.as_slice()));
         }
-        let send = || net::sendmsg(&self.0, &parts, &mut control, SendFlags::NOSIGNAL);
+        let send = || net::sendmsg(&self.socket, &parts, &mut control, SendFlags::NOSIGNAL);
         retry_for(PATIENCE, send).map(drop).map_err(lost)
     }
 
@@ -140,7 +161,7 @@ impl Channel {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let parts = &mut [IoSliceMut::new(&mut bytes)];
-        let receive = || net::recvmsg(&self.0, parts, &mut control, RecvFlags::CMSG_CLOEXEC);
+        let receive = || net::recvmsg(&self.socket, parts, &mut control, RecvFlags::CMSG_CLOEXEC);
         let len = retry_for(PATIENCE, receive).map_err(lost)?.bytes;
         if len == 0 {
             return Err(lost(Errno::CONNRESET));
@@ -158,6 +179,7 @@ impl Channel {
         let kind = match bytes.remove(0) {
             GRANTED => return Ok((bytes, fd)),
             STALE => ErrorKind::InvalidArgument,
+            NOT_NOW => ErrorKind::InvalidState,
             _ => ErrorKind::Driver,
         };
         let reason = String::from_utf8_lossy(&bytes);
@@ -165,7 +187,11 @@ impl Channel {
     }
 
     pub fn refuse(&self, error: &Error) -> Result<()> {
-        let kind = if error.kind() == ErrorKind::InvalidArgument { STALE } else { FAILED };
+        let kind = match error.kind() {
+            ErrorKind::InvalidArgument => STALE,
+            ErrorKind::InvalidState => NOT_NOW,
+            _ => FAILED,
+        };
         self.send(&[&[kind], error.to_string().as_bytes()], None)
     }
 
@@ -173,8 +199,11 @@ impl Channel {
         self.send(&[&ticket.to_bytes()], None)
     }
 
-    pub fn receive_ticket(&self) -> Result<Ticket> {
-        Ticket::from_bytes(&self.receive()?.0)
+    /// With whether it is a farewell.
+    pub fn receive_ticket(&self) -> Result<(Ticket, bool)> {
+        let (bytes, _) = self.receive()?;
+        let farewell = bytes.strip_prefix(FAREWELL);
+        Ok((Ticket::from_bytes(farewell.unwrap_or(&bytes))?, farewell.is_some()))
     }
 
     pub fn send_offer(&self, offer: &Offer) -> Result<()> {

@@ -251,3 +251,26 @@ fn a_released_pool_keeps_no_host_pages_however_late_they_come_back() {
     rig.gpu().trim(None, Trim::to(1)).unwrap();
     assert_eq!(rig.sim.host_page_bytes(), 0);
 }
+
+#[test]
+fn a_wake_leaves_the_libraries_their_part_of_the_card() {
+    let rig = Rig::new("overflow:1GiB");
+    let (first, pool) = (rig.allocate(200 * MIB, LEGACY), rig.gpu().default_pool().unwrap());
+    rig.allocate(1000 * MIB, LEGACY);
+    let left = GIB - rig.sim.held_bytes(0);
+    assert!(!rig.gpu().overflow_and_room().1);
+    rig.free(first);
+    assert!(rig.gpu().wake(pool).unwrap_err().is_out_of_memory());
+    assert!(GIB - rig.sim.held_bytes(0) >= left);
+    rig.assert_sound();
+}
+
+#[test]
+fn a_cache_counts_as_room_for_what_a_spike_has_left_on_the_host() {
+    let rig = Rig::new("overflow:1GiB");
+    let [first, _] = [0; 2].map(|_| rig.allocate(600 * MIB, LEGACY));
+    rig.free(first);
+    assert!(matches!(rig.gpu().overflow_and_room(), (1.., true)));
+    rig.gpu().wake(rig.gpu().default_pool().unwrap()).unwrap();
+    assert_eq!(rig.gpu().overflow_and_room(), (0, true));
+}

@@ -157,3 +157,20 @@ fn idle_pages_for_sleep_outlast_the_cap_on_overflow_but_not_a_full_host() {
     rig.allocate(800 * MIB, LEGACY);
     rig.assert_sound();
 }
+
+#[test]
+fn a_wake_that_cannot_succeed_takes_no_memory() {
+    for options in ["", "limit:900MiB"] {
+        let rig = Rig::new(options);
+        let pool = rig.gpu().create_pool("", false).unwrap();
+        rig.allocate_in(pool, 600 * MIB, LEGACY);
+        rig.gpu().sleep(pool, true).unwrap();
+        let other = rig.allocate(500 * MIB, LEGACY);
+        let error = rig.gpu().wake(pool).unwrap_err();
+        assert!(error.is_out_of_memory() && error.to_string().contains("needs 600"), "{error}");
+        assert_eq!(rig.gpu().reserved_bytes(), other.len);
+        rig.free(other);
+        rig.gpu().wake(pool).unwrap();
+        rig.assert_sound();
+    }
+}

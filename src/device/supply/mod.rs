@@ -17,7 +17,6 @@ use super::route::Route;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::Memory;
 use crate::policy::Effort;
-use crate::policy::tuning::{DEVICE_PER_HEADROOM, HEADROOM};
 use crate::pools::{Pool, Pools, Turn};
 
 pub enum Supplied {
@@ -41,8 +40,8 @@ pub struct Reach {
 impl Reach {
     /// That of an ordinary attempt.
     pub fn of(memory: &Memory, pool: &Pool, request: &Request) -> Reach {
-        let headroom = HEADROOM.min(memory.total_bytes() / DEVICE_PER_HEADROOM);
-        let headroom = if overflow::is_allowed(memory, pool, request) { headroom } else { 0 };
+        let may_overflow = overflow::is_allowed(memory, pool, request);
+        let headroom = if may_overflow { overflow::headroom(memory) } else { 0 };
         Reach { headroom, to_host: false }
     }
 }

@@ -2,12 +2,13 @@
 
 import copy
 import ctypes
+import textwrap
 import threading
 
 import pytest
 
 import vralloc
-from processes import MIB
+from processes import MIB, finish, start
 
 
 @pytest.fixture(autouse=True)
@@ -131,3 +132,17 @@ def test_sleep_gives_memory_back_and_wake_restores_the_contents(make):
 def test_bad_input_is_named(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+@pytest.mark.device
+def test_a_lasting_shortage_and_what_a_spike_leaves_on_the_host_are_each_said_once():
+    code = """
+        import sys, time, vralloc
+        blocks = [vralloc.Block(48 << 20) for _ in range(2)]
+        if sys.argv[1] == "spike":
+            blocks[0].free()
+        time.sleep(13)
+    """
+    jobs = [start("-c", textwrap.dedent(code), kind, VRALLOC_CONF="limit:64MiB,overflow:1GiB") for kind in ("spike", "")]
+    said = [finish(job)[1] for job in jobs]
+    assert [(errors.count("wake()"), errors.count("no spike")) for errors in said] == [(1, 0), (0, 1)]
