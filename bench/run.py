@@ -6,7 +6,7 @@ stages:
   measure        run the sections, print their tables and merge them into --results
   merge FILE...  merge the results of other runs into --results, the newest last
   report         print the tables of --results
-  publish        rewrite the tables of docs/benchmarks.md, and the chart, from --results
+  publish        rewrite the tables of docs/benchmarks.md and bench/results.md, and the chart, from --results
 """
 
 import argparse
@@ -18,14 +18,14 @@ from collections.abc import Callable, Collection
 from contextlib import closing
 from pathlib import Path
 
-from suite import traces
+from suite import jobs, traces
 from suite.allocators import ALLOCATOR_GROUPS, ALLOCATORS
 from suite.build import build
 from suite.errors import BenchmarkError
 from suite.measure import GROUPS, SECTIONS, Benchmark
 from suite.merge import Data, empty, losses, merged
 from suite.publish import publish
-from suite.report import report, summary, tables
+from suite.report import paragraphs, report, tables
 from suite.results import Results
 from suite.sections import Plan
 
@@ -58,11 +58,12 @@ def parse_arguments() -> argparse.Namespace:
         ("--sections", SECTIONS, GROUPS),
         ("--allocators", list(ALLOCATORS), ALLOCATOR_GROUPS),
         ("--traces", list(traces.every()), traces.groups()),
+        ("--jobs", [job for names in jobs.SECTIONS.values() for job in names], {"main": jobs.MAIN_JOBS}),
     ):
         help_text = f"some of {', '.join(known)}; or the groups {', '.join(groups)}"
         parser.add_argument(flag, type=names_among(known, groups), default=known, metavar="A,B", help=help_text)
     parser.add_argument("--baseline", type=existing_file, help="another libvralloc.so, to take turns in `cached`")
-    parser.add_argument("--rounds", type=int, default=1, help="of the timed live sections; each step's best counts")
+    parser.add_argument("--rounds", type=int, default=1, help="of the timed live sections")
     in_built_folder = (HERE / "versions.json").exists()
     folder = HERE if in_built_folder else HERE.parent / "build/bench"
     parser.add_argument("--folder", type=Path, default=folder, help="default: build/bench, or the copy being run")
@@ -111,8 +112,9 @@ def measure(folder: Path, plan: Plan, results_path: Path) -> None:
                 continue
             this_run = merged(this_run, part)
             merge_into(results_path, part)
-            print(f"## {section}: {time.monotonic() - start:.1f} s\n\n{tables(Results(part))}\n", flush=True)
-    print(summary(Results(this_run)))
+            print(
+                f"## {section}: {time.monotonic() - start:.1f} s\n\n{paragraphs(*tables(Results(part)))}\n", flush=True
+            )
     if broken or Results(this_run).failures():
         raise BenchmarkError("some measurements failed")
 
@@ -124,11 +126,15 @@ def main() -> None:
     if args.stage in (None, "build"):
         build(folder, args.allocators)
     if args.stage in (None, "measure"):
-        measure(folder, Plan(args.sections, args.allocators, args.traces, args.baseline, args.rounds), results_path)
+        measure(
+            folder,
+            Plan(args.sections, args.allocators, args.traces, args.jobs, args.baseline, args.rounds),
+            results_path,
+        )
     for file in args.files:
         merge_into(results_path, Results.load(file).data)
     if args.stage == "publish":
-        publish(Results.load(results_path), HERE.parent / "docs")
+        publish(Results.load(results_path), HERE.parent)
     if args.stage == "report":
         results = Results.load(results_path)
         print(report(results))

@@ -16,15 +16,15 @@ from xml.etree import ElementTree
 from suite import traces
 from suite.chart import chart
 from suite.errors import BenchmarkError
+from suite.job_figures import Job
 from suite.live import SECTIONS as LIVE_SECTIONS
 from suite.live import Live
 from suite.merge import losses, merged
-from suite.publish import publish
+from suite.publish import CHART, PAGES, publish
 from suite.report import report
 from suite.results import Results
 from suite.runner import Runner
 from suite.sections import CACHED_CASES
-from suite.targets import targets
 from suite.traces import ALLOCATE, FREE, STEP, Call
 from workloads import shapes
 
@@ -37,10 +37,6 @@ def results_with(**sections: Any) -> Results:
     machine = {"gpu": "A <GPU>", "driver": "1", "cpu": "a CPU", "cores": 1}
     settings = {section: {"machine": machine, "versions": {}, "options": ""} for section in sections}
     return Results({"traces": {"a": facts, "b": facts}, "settings": settings, "sections": sections})
-
-
-def reached(results: Results) -> dict[str, tuple[str, str]]:
-    return {target.measure: (target.cells()[2], target.verdict()) for target in targets(results)}
 
 
 def both_traces(**figures: Any) -> dict[str, Any]:
@@ -83,36 +79,22 @@ class Report(unittest.TestCase):
         self.assertEqual(results.warm_ns("cub", "a"), 1e6)
         self.assertIn("CUB's is its second pass on a, b.", report(results))
 
-    def test_a_loss_to_the_fastest_peer_is_shown(self) -> None:
-        seconds = {"vralloc": 2, "vralloc-plain": 6, "torch": 5, "cub": 50}
-        results = results_with(replay={name: both_traces(pass_seconds=[s] * 4) for name, s in seconds.items()})
-        rows = [target.cells()[2:] for target in targets(results)]
-        peer = "5000000 ns, PyTorch"
-        self.assertEqual(rows, [["2.50×", peer, "**missed**"], ["0.83×", peer, "**missed**"], ["2.50×", "", "met"]])
-
-    def test_the_worst_trace_is_named_and_set_beside_the_tighter_mode(self) -> None:
-        held = {"vralloc": (100, 110), "torch": (200, 100), "expandable": (101, 300)}
-        figures = {name: {"a": {"held_bytes": a}, "b": {"held_bytes": b}} for name, (a, b) in held.items()}
-        found = reached(results_with(efficiency=figures))
-        self.assertEqual(found["Memory held over the tighter PyTorch mode's, worst of 2: b"], ("1.100×", "**missed**"))
-
-    def test_a_cached_call_is_set_beside_its_simplest_case_and_the_baseline(self) -> None:
-        costs = {"simplest": [2, 4], "streams": [3, 9], "pools": [6, 9], "idle": [2, 9]}
-        figures = costs | {"new_peak": [10, 9], "idle_new_peak": [15, 9]}
-        found = reached(results_with(cached={"vralloc": {"all": figures}}))
-        self.assertEqual(list(found.values()), [("3.00×", "**missed**"), ("0.500×", "met")])
+    def test_a_cached_call_is_set_beside_the_baseline(self) -> None:
+        results = results_with(cached={"vralloc": {"all": {"simplest": [2e-9, 4e-9]}}})
+        self.assertIn("| pair, one stream | 2 (4) |", report(results))
 
     def test_requests_are_set_beside_the_same_ones_under_the_faster_mode(self) -> None:
         steps = {"vralloc": [999, 50, *[10] * 9, 13], "torch": [999, *[11] * 11], "expandable": [9999, *[10] * 11]}
         figures = {name: {"bert_serve": {"step_ms": each}} for name, each in steps.items()}
-        found = reached(results_with(bert_serve=figures))
-        self.assertEqual(list(found.values()), [("+39.1%", "**missed**"), ("+30.0%", "**missed**")])
+        shown = report(results_with(bert_serve=figures))
+        self.assertIn("| over the faster PyTorch mode, % | 39.1 |", shown)
+        self.assertIn("% over that mode | 30.0 |", shown)
 
     def test_a_model_that_captured_nothing_is_not_judged(self) -> None:
         counts = {"captures_small": 42, "captures_larger": 0}
         figures = {probe: {"step_ms": [1] * 41, "captures": count} for probe, count in counts.items()}
         results = results_with(captures={"vralloc": figures})
-        self.assertEqual(list(reached(results).values()), [("42", "**missed**")])
+        self.assertNotIn("larger model: graphs captured", report(results))
         self.assertIn("| small model: graphs captured | 42 |", report(results))
 
     def test_a_live_job_is_not_judged_without_its_peers(self) -> None:
@@ -125,7 +107,7 @@ class Report(unittest.TestCase):
             }
             for section in ("bert_serve", "empty_cache", "full_card")
         }
-        self.assertEqual(reached(results_with(**sections)), {})
+        self.assertNotIn("over the faster", report(results_with(**sections)))
         self.assertIn("full_card, expandable", report(results_with(**sections)))
 
     def test_a_failed_trace_is_listed_and_leaves_no_mean(self) -> None:
@@ -143,12 +125,34 @@ class Report(unittest.TestCase):
         self.assertIn("A <GPU>", "".join(ElementTree.fromstring(svg).itertext()))
 
     def test_the_manual_shows_the_committed_results(self) -> None:
-        docs = BENCH.parent / "docs"
-        with tempfile.TemporaryDirectory() as folder:
-            shutil.copy(docs / "benchmarks.md", folder)
-            publish(Results.load(BENCH / "results.json"), Path(folder))
-            for name in ("benchmarks.md", "benchmarks.svg"):
-                self.assertEqual(Path(folder, name).read_bytes(), (docs / name).read_bytes())
+        root = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        for page in PAGES:
+            (root / page).parent.mkdir()
+            shutil.copy(BENCH.parent / page, root / page)
+        publish(Results.load(BENCH / "results.json"), root)
+        for name in (*PAGES, CHART):
+            self.assertEqual((root / name).read_bytes(), (BENCH.parent / name).read_bytes())
+
+
+def run_of(ms: float, losses: tuple[float, ...] = (2.0,), reserved: int = 100, given_back: int = 100) -> Any:
+    return {"ms": ms, "ranks": [{"losses": losses, "reserved": reserved << 20, "given_back": given_back << 20}]}
+
+
+class Jobs(unittest.TestCase):
+    def test_held_memory_is_the_worse_account_in_the_worst_run(self) -> None:
+        runs = {"a": [run_of(1), run_of(1, given_back=180)], "b": [run_of(1, reserved=180), run_of(1)]}
+        job = Job("job", {name: {"runs": each} for name, each in runs.items()})
+        self.assertEqual([job.held_mib("a"), job.held_mib("b")], [180, 180])
+
+    def test_all_runs_count_against_the_mode_that_is_faster_over_all(self) -> None:
+        times = {"vralloc": (900, 2400), "torch": (1000, 2000), "expandable": (1200, 1900)}
+        job = Job("job", {name: {"runs": list(map(run_of, each))} for name, each in times.items()})
+        self.assertAlmostEqual(job.slowdown(), 1.1)
+
+    def test_a_difference_in_any_step_shows(self) -> None:
+        losses = {"vralloc": (2.002, 1.0), "torch": (2.0, 1.0)}
+        job = Job("job", {name: {"runs": [run_of(1, each)]} for name, each in losses.items()})
+        self.assertAlmostEqual(job.loss_gap("vralloc", "torch"), 1e-3)
 
 
 class Merging(unittest.TestCase):
@@ -242,7 +246,10 @@ class OnTheStandInDriver(unittest.TestCase):
     def test_the_harness_holds_what_sim_holds(self) -> None:
         self.measure("--traces=gpt2_pretrain,analytics", "--sections=traces,churn")
         results = self.measure("--traces=gpt2_pretrain,analytics", "--sections=simulated")
-        self.assertEqual(reached(results)["`sim` against the GPU, widest gap in efficiency"][1], "met")
+        for trace in ("gpt2_pretrain", "analytics"):
+            self.assertAlmostEqual(
+                results.efficiency("sim", trace) or 0, results.efficiency("vralloc", trace) or 1, delta=0.5
+            )
         self.assertIsNotNone(results.completed("vralloc", 1.02))
         self.assertIsNotNone(results.warm_ns("vralloc", "analytics"))
         self.assertGreaterEqual(results.smallest_limit("analytics") or 0, 1)

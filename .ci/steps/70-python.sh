@@ -14,7 +14,7 @@ install() {
     [[ -z ${3:-} ]] || site_packages "$3" >"$(site_packages "$work/$1")/frameworks.pth"
 }
 
-"$(venv lint ruff==0.17.8 mypy==2.5.0)/bin/mypy" --strict --ignore-missing-imports bench/live/{run,worker,report}.py bench/{jax,onnxruntime}_job.py
+"$(venv lint ruff==0.17.8 mypy==2.5.0)/bin/mypy" --strict --ignore-missing-imports bench/{jax,onnxruntime}_job.py
 
 install source ./python
 (cd / && "$work/source/bin/vralloc" --version &&
@@ -34,4 +34,3 @@ install others "$wheel" "$(venv others cupy-cuda13x==14.2.0 numba-cuda==0.30.4 n
     cuda-bindings==13.5.1 nvidia-cuda-runtime==13.0.96 "rmm-cu13==$RMM_VERSION" numpy==2.4.6 pytest)"
 tests/python/stand_in/run.sh "$work/others/bin/python" -m pytest -q tests/python/others
 wait "$oldest"
-"$work/oldest/bin/python" -m pytest -q bench/live

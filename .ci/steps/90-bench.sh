@@ -8,7 +8,7 @@ rmm=$(rmm_packages)
 scratch=$(mktemp -d)
 trap 'rm -r "$scratch"' EXIT
 
-"$tools/bin/mypy" --strict bench/run.py bench/test_suite.py
+"$tools/bin/mypy" --strict --ignore-missing-imports bench/run.py bench/test_suite.py
 "$tools/bin/mypy" --ignore-missing-imports bench/workloads/extra_workloads.py
 
 PYTHONPATH=${cuda%/nvidia/cu13}:$rmm python3 bench/run.py build --allocators vralloc,async,cub,rmm-pool

@@ -8,7 +8,7 @@ from itertools import repeat
 from pathlib import Path
 from typing import Any
 
-from . import live, sections, simulate, traces
+from . import jobs, live, sections, simulate, traces
 from .allocators import ALLOCATORS
 from .build import PACKAGE_LIBRARY
 from .errors import BenchmarkError
@@ -19,7 +19,7 @@ from .sections import Plan
 GROUPS = {
     "traces": list(sections.ON_TRACES),
     "probes": [name for name in sections.SECTIONS if name not in sections.ON_TRACES],
-    "live": list(live.SECTIONS),
+    "live": [*live.SECTIONS, *jobs.SECTIONS],
     "simulated": list(simulate.SECTIONS),
 }
 SECTIONS = [name for group in GROUPS.values() for name in group]
@@ -54,6 +54,10 @@ class Benchmark:
             figures, machine = self._simulate(section), None
         elif section in live.SECTIONS:
             figures, machine = self._run_live(section), describe_machine(self._live.gpu)
+        elif section in jobs.SECTIONS:
+            self._check_package()
+            figures, gpu = jobs.run_section(section, self._folder, self._plan.jobs, self._plan.rounds)
+            machine = describe_machine(gpu)
         else:
             figures, machine = self._run_harness(section), describe_machine(self._runner.gpu)
         if not any(figures.values()):
@@ -64,9 +68,12 @@ class Benchmark:
     def close(self) -> None:
         self._live.close()
 
-    def _run_live(self, section: str) -> dict[str, Any]:
+    def _check_package(self) -> None:
         if "vralloc" in self._plan.allocators and not (self._folder / PACKAGE_LIBRARY).exists():
             raise BenchmarkError(f"{self._folder} lacks the Python package: build it with vralloc and torch")
+
+    def _run_live(self, section: str) -> dict[str, Any]:
+        self._check_package()
         return self._live.run_section(section, self._plan.rounds)
 
     def _simulate(self, section: str) -> dict[str, Any]:

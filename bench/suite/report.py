@@ -1,12 +1,13 @@
 """A run's tables, in Markdown. A table with no figures is left out."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
 from statistics import median
 from typing import Any
 
 from . import live, live_figures, preloaded, survival
 from .allocators import ALLOCATORS
+from .job_figures import Job, jobs_of, mean_slowdown
 from .results import Figure, Results, ratio
 from .sections import (
     BANDWIDTH_CASES,
@@ -22,7 +23,6 @@ from .sections import (
     TIGHT_FACTORS,
 )
 from .simulate import CARD_CASE, CARD_GIB, CARD_SHAPE
-from .targets import targets
 from .traces import PREFIX_CALLS, bundled, every
 
 # A row's label, and its figure for an allocator's name.
@@ -72,13 +72,13 @@ def describe(setting: dict[str, Any]) -> str:
     return f"on {machine}, with {versions}. vralloc has {options}."
 
 
-def settings(results: Results) -> str:
+def settings(results: Results, sections: Collection[str]) -> str:
     sections_of: dict[str, list[str]] = {}
-    for section, setting in results.settings.items():
-        sections_of.setdefault(describe(setting), []).append(f"`{section}`")
+    for section in filter(results.settings.__contains__, sections):
+        sections_of.setdefault(describe(results.settings[section]), []).append(f"`{section}`")
     lines = [f"- {', '.join(sections)}: measured {words}" for words, sections in sections_of.items()]
     for section in ("efficiency", "replay"):
-        cases = results.cases(section)
+        cases = results.cases(section) if section in sections else []
         if cases and (left_out := ", ".join(trace for trace in bundled() if trace not in cases)):
             lines.append(f"- `{section}` leaves out {left_out}.")
     return "\n".join(lines)
@@ -221,6 +221,46 @@ def live_tables(results: Results) -> Iterator[str]:
     yield comparison("Round-sized tensors on a full card", "MiB", results.allocators("full_card"), rows, 0)
 
 
+def job_tables(results: Results) -> Iterator[str]:
+    def label(name: str) -> str:
+        return "vralloc" if name == "vralloc" else LABELS.get(name, name)
+
+    def gap(job: Job, name: str) -> str:
+        found = job.loss_gap(name, job.allocators[1])
+        return "" if name == job.allocators[1] else f"{found:.0e}" if found else "identical"
+
+    jobs = jobs_of(results, "jobs")
+    names = jobs[0].allocators if jobs else []
+    rows = [
+        [job.name, f"{job.most_mib('vralloc', 'live'):,}", *(f"{job.held_mib(name):,}" for name in names)]
+        + [f"{job.slowdown() - 1:+z.1%}"]
+        for job in jobs
+    ]
+    rows += [["**geometric mean**", *[""] * (len(names) + 1), f"{mean_slowdown(jobs) - 1:+z.1%}"]] if jobs else []
+    yield table("Live jobs", ["MiB held", "Live", *map(label, names), "Time against the faster mode"], rows)
+    rows = [
+        [job.name, *("completes" if job.completes_under_a_limit(name) else "fails" for name in names)]
+        for job in jobs
+        if job.completes_under_a_limit("vralloc") is not None
+    ]
+    yield table("Live jobs under a limit", ["1.01 × the live peak", *map(label, names)], rows)
+    # Ranks share the GPU, so the driver's account is no one's.
+    for section, title, memory, account in (
+        ("jobs", "Single runs of the live jobs", "", ""),
+        ("fsdp2", "FSDP2 on two ranks", "MiB held", "reserved"),
+        ("pinning", "Jobs that pin memory", "MiB pinned", "pinned"),
+    ):
+        rows, jobs = [], jobs_of(results, section)
+        for job in jobs:
+            cells = {
+                memory: [f"{job.most_mib(name, account):,}" for name in job.allocators if account],
+                "seconds": [", ".join(f"{each:.3f}" for each in job.seconds(name)) for name in job.allocators],
+                "gap in losses": [gap(job, name) for name in job.allocators],
+            }
+            rows += [[f"{job.name}: {what}", *row] for what, row in cells.items() if what]
+        yield table(title, ["", *map(label, jobs[0].allocators if jobs else [])], rows)
+
+
 def overflow_table(results: Results, job: str, title: str) -> str:
     rows = []
     for remedy, (name, label) in survival.REMEDIES.items():
@@ -322,19 +362,15 @@ def paragraphs(*parts: str) -> str:
     return "\n\n".join(filter(None, parts))
 
 
-def summary(results: Results) -> str:
-    header = ["Measure", "Target", "vralloc", "Best caching peer", "Result"]
-    return paragraphs(settings(results), table("Targets", header, (target.cells() for target in targets(results))))
-
-
-def tables(results: Results) -> str:
+def tables(results: Results) -> list[str]:
     failures = "".join(f"\n    {failure}" for failure in results.failures())
-    return paragraphs(
+    every_table = (
         *memory_tables(results),
         *speed_tables(results),
         preloaded_table(results),
         cached_table(results),
         *neighbour_tables(results),
+        *job_tables(results),
         *live_tables(results),
         *survival_tables(results),
         scaling_table(results),
@@ -343,7 +379,8 @@ def tables(results: Results) -> str:
         pinned_table(results),
         failures and f"### Failed measurements\n{failures}",
     )
+    return list(filter(None, every_table))
 
 
 def report(results: Results) -> str:
-    return paragraphs(summary(results), tables(results))
+    return paragraphs(settings(results, results.settings), *tables(results))

@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import fmean, geometric_mean
 from typing import Any
 
-from .allocators import ALLOCATORS, PYTORCH
+from .allocators import ALLOCATORS
 from .errors import BenchmarkError
 from .sections import LIVE_COUNTS, main_traces
 from .traces import PREFIX_CALLS
@@ -79,26 +79,14 @@ class Results:
     def smallest_limit(self, trace: str) -> Figure:
         return ratio(self.get("limits", "vralloc", trace, "smallest_limit_ratio"), 1)
 
-    def held_against_pytorch(self, trace: str) -> Figure:
-        """vralloc's memory over that of the tighter mode."""
-        ours, *theirs = (self.get("efficiency", name, trace, "held_bytes") for name in ("vralloc", *PYTORCH))
-        return ratio(ours, combine(min, theirs))
-
     def mean_efficiency(self, name: str) -> Figure:
         return combine(fmean, (self.efficiency(name, trace) for trace in self.main_traces))
-
-    def worst_efficiency(self, name: str) -> Figure:
-        return combine(min, (self.efficiency(name, trace) for trace in self.main_traces))
 
     def mean_warm_efficiency(self, name: str) -> Figure:
         if name in ("rmm-arena", "malloc"):
             return None
         held = {trace: self.get("replay", name, trace, "held_bytes") for trace in self.main_traces}
         return combine(fmean, (self._percent_live(*item) for item in held.items()))
-
-    def sim_gap(self) -> Figure:
-        pairs = ([self.efficiency(name, trace) for name in ("sim", "vralloc")] for trace in self.cases("efficiency"))
-        return combine(max, (combine(lambda both: max(both) - min(both), pair) for pair in pairs))
 
     def warm_ns(self, name: str, trace: str) -> Figure:
         passes = self.get("replay", name, trace, "pass_seconds")

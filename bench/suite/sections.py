@@ -39,6 +39,7 @@ class Plan(NamedTuple):
     sections: list[str]
     allocators: list[str]
     traces: list[str]
+    jobs: list[str]
     baseline: Path | None
     rounds: int
 
@@ -56,7 +57,7 @@ def efficiency(traces: Traces, _: Plan) -> Requests:
 
 def replay(traces: Traces, _: Plan) -> Requests:
     for allocator in DEVICE:
-        # To save time, those that decide no target run only the main traces.
+        # To save time, those that are not rivals run only the main traces.
         for trace in main_traces(traces) if allocator.name in ("vralloc-announcing", "cub", "malloc") else traces:
             # cudaMalloc is slow, and has nothing to warm up.
             part = f"{trace}.prefix 1" if allocator.name == "malloc" else f"{trace} {PASSES}"
@@ -103,7 +104,7 @@ def scaling(*_: object) -> Requests:
 
 
 def cached(_: Traces, plan: Plan) -> Requests:
-    # Making the idle streams is most of the time, and announcing decides no target.
+    # Making the idle streams is most of the time, and announcing changes nothing there.
     for name, idle_streams in (("vralloc", IDLE_STREAMS), ("vralloc-plain", IDLE_STREAMS), ("vralloc-announcing", 0)):
         yield name, "all", f"cached {idle_streams} {plan.baseline or ''}"
     for name in ("torch", "expandable", "async", "rmm-pool"):

@@ -48,8 +48,3 @@ def sleep_ms(results: Results, key: str, first: bool = False) -> Figure:
     """In the first cycle, or the median of the later ones."""
     times = results.get("sleep", "vralloc", "sleep", key) or []
     return combine(median, times[:1] if first else times[1:])
-
-
-def over_a_copy(results: Results, key: str) -> Figure:
-    copy = {"sleep_ms": "copy_out_ms", "wake_ms": "copy_in_ms"}[key]
-    return ratio(sleep_ms(results, key), sleep_ms(results, copy))

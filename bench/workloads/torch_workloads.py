@@ -38,8 +38,16 @@ def tokens(batch: int, length: int, vocabulary: int = 30000) -> torch.Tensor:
     return torch.randint(vocabulary, (batch, length), device=DEVICE)
 
 
-def chat_length(longest: int) -> int:
-    return max(32, min(longest, int(random.lognormvariate(6.4, 0.6))))
+def chat_length(source: random.Random) -> int:
+    return max(32, min(2048, int(source.lognormvariate(6.4, 0.6))))
+
+
+def own_random() -> random.Random:
+    """Libraries draw from the global generator when they are first imported, which would change a job's shapes.
+    One had drawn once when the traces were recorded."""
+    source = random.Random(torch.initial_seed())
+    source.getrandbits(32)
+    return source
 
 
 def train(model: torch.nn.Module, loss_of: Callable[[], torch.Tensor], steps: int) -> Steps:
@@ -69,26 +77,26 @@ def gpt2_pretrain() -> Steps:
 
 def llama_finetune() -> Steps:
     """A 1.5B Llama, full fine-tuning, a new sequence length each step."""
-    model = llama()
-    return train(model, lambda: next_token_loss(model, tokens(4, chat_length(2048))), 40)
+    model, source = llama(), own_random()
+    return train(model, lambda: next_token_loss(model, tokens(4, chat_length(source))), 40)
 
 
 def llama_lora() -> Steps:
     """The same Llama with LoRA and recomputation, a new sequence length each step."""
     from peft import LoraConfig, get_peft_model
 
-    base = llama()
+    base, source = llama(), own_random()
     base.gradient_checkpointing_enable()
     base.enable_input_require_grads()
     model = get_peft_model(base, LoraConfig(r=16, target_modules=["q_proj", "v_proj"]))
-    return train(model, lambda: next_token_loss(model, tokens(4, chat_length(2048))), 30)
+    return train(model, lambda: next_token_loss(model, tokens(4, chat_length(source))), 30)
 
 
 def llama_generate() -> Steps:
     """Batched decoding with a growing key-value cache."""
-    model = llama(layers=8).eval()
+    model, source = llama(layers=8).eval(), own_random()
     for _ in range(8):
-        prompt = tokens(random.choice([8, 16, 32, 64]), chat_length(2048))
+        prompt = tokens(source.choice([8, 16, 32, 64]), chat_length(source))
         yield (
             model.generate(
                 prompt,
@@ -117,7 +125,8 @@ def moe_train() -> Steps:
     )
     with torch.device(DEVICE):
         model = MixtralForCausalLM._from_config(config, dtype=torch.bfloat16, experts_implementation="eager")
-    return train(model, lambda: next_token_loss(model, tokens(8, chat_length(2048))), 20)
+    source = own_random()
+    return train(model, lambda: next_token_loss(model, tokens(8, chat_length(source))), 20)
 
 
 def resnet_multiscale() -> Steps:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 SETTINGS = {
     "vralloc": {"VRALLOC_TORCH": "1"},
-    "native": {},
+    "torch": {},
     "expandable": {"PYTORCH_ALLOC_CONF": "expandable_segments:True"},
 }
 # The GPU's memory is vralloc's in all, so that only the pinned allocator differs.
@@ -43,16 +43,16 @@ class Totals(TypedDict):
     pinned: int
 
 
-def choose_allocator(allocator: str) -> None:
+def choose_allocator(allocator: str, folder: Path) -> None:
     settings = (SETTINGS | PINNED_SETTINGS)[allocator]
     for name in ("VRALLOC_TORCH", "VRALLOC_TORCH_PINNED", "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
         os.environ.pop(name, None)
     os.environ.update(settings)
-    sys.path.insert(0, str(Path(__file__).parents[1] / "workloads"))
+    sys.path[:0] = [str(folder / "workloads"), str(folder / "python")]
     import torch
 
-    if (torch.cuda.get_allocator_backend() == "vralloc") != ("VRALLOC_TORCH" in settings):
-        raise RuntimeError("the package vralloc is not installed, or TORCH_DEVICE_BACKEND_AUTOLOAD is 0")
+    if "VRALLOC_TORCH" in settings:
+        importlib.import_module("vralloc.torch").install()
     # cuDNN's attention compiles a kernel for each new shape, which would be most of the run.
     torch.backends.cuda.enable_cudnn_sdp(False)
 
@@ -72,10 +72,10 @@ def leave_ranks() -> None:
     torch.distributed.destroy_process_group()
 
 
-def describe_machine() -> dict[str, str]:
+def gpu_name() -> str:
     import torch
 
-    return {"gpu": torch.cuda.get_device_name(), "torch": str(torch.__version__)}
+    return str(torch.cuda.get_device_name())
 
 
 def start(job: str) -> Iterator["torch.Tensor"]:
