@@ -117,6 +117,17 @@
 #define VRALLOC_SLEEP_DISCARD 1
 
 /**
+ * For vralloc_park: the block is needed after those parked before it, again and again, as a
+ * model's layers are. Otherwise it is needed before them, as activations are.
+ */
+#define VRALLOC_PARK_IN_TURN 1
+
+/**
+ * For vralloc_parked_return: nothing has written to the block, so its copy on the host is valid.
+ */
+#define VRALLOC_PARKED_UNCHANGED 1
+
+/**
  * The live blocks and the request are more than the device has, or nearly so.
  */
 #define VRALLOC_OOM_LIVE_BLOCKS 1
@@ -328,13 +339,22 @@ typedef struct {
    */
   uint64_t asleep_bytes;
   /**
-   * All the host pages that are held for overflow and sleep, idle ones included.
+   * All host memory that is held for overflow, sleep and parking, idle or not.
    */
   uint64_t host_bytes;
   /**
    * The pool is asleep, or for a device its default pool.
    */
   bool asleep;
+  /**
+   * A device's parked blocks, wherever they are.
+   */
+  uint64_t parked_bytes;
+  /**
+   * Those of them that have left for the host. They count as neither allocated nor reserved.
+   */
+  uint64_t parked_host_bytes;
+  uint64_t peak_parked_host_bytes;
 } vralloc_stats;
 
 typedef struct {
@@ -421,6 +441,11 @@ typedef struct {
 typedef void *(*vralloc_malloc_hook)(size_t bytes);
 
 typedef void (*vralloc_free_hook)(void *ptr);
+
+/**
+ * A parked block. Handles are never zero, and never reused.
+ */
+typedef uint64_t vralloc_parked;
 
 /**
  * Plain bytes that name an exported block. Copy them to the other process in any way.
@@ -920,6 +945,44 @@ vralloc_status vralloc_hooks_get(vralloc_device device,
                                  vralloc_free_hook *deallocate);
 
 /**
+ * Promises not to touch or free a GPU block until it is asked for. All its uses so far are queued
+ * on `stream`, or ordered before it; that stream must not be capturing.
+ *
+ * If memory is short, the bytes that were requested go to pinned host memory, within the cap of the
+ * option `overflow` if that is set. They may come back at another address, with the usual
+ * alignment. With room, nothing is copied. The calls on a parked block lose nothing if they fail,
+ * and can be repeated.
+ */
+vralloc_status vralloc_park(void *ptr, void *stream, uint32_t flags, vralloc_parked *out);
+
+/**
+ * Ends the handle, and gives an ordinary block for work queued on `stream` from now on. The host
+ * waits for a copy only if `stream` is capturing. Blocks that are needed next start to come back.
+ */
+vralloc_status vralloc_unpark(vralloc_parked parked, void *stream, vralloc_block *out);
+
+/**
+ * Like vralloc_unpark, but the handle keeps the block, which stays in place until it is returned.
+ * Do not return one that a graph will use.
+ */
+vralloc_status vralloc_parked_borrow(vralloc_parked parked, void *stream, vralloc_block *out);
+
+/**
+ * Parks a borrowed block again, on the stream that borrowed it or one that is ordered after that.
+ */
+vralloc_status vralloc_parked_return(vralloc_parked parked, void *stream, uint32_t flags);
+
+/**
+ * Says that `stream` will soon need a block out of its order. It is fetched if there is room.
+ */
+vralloc_status vralloc_parked_prefetch(vralloc_parked parked, void *stream);
+
+/**
+ * Frees a block that is parked and not borrowed, wherever it is. Freeing 0 does nothing.
+ */
+vralloc_status vralloc_parked_free(vralloc_parked parked);
+
+/**
  * Lets processes of the same user, in the same network namespace, open a GPU block until it is
  * freed or this process exits. Its memory stays in place meanwhile. Free it only when they have
  * finished with it. The first export starts a thread.
@@ -1001,6 +1064,21 @@ static inline vralloc_status vralloc_stream_detach_(vralloc_device device, void 
 static inline vralloc_status vralloc_pool_route_stream_(vralloc_device device, void *stream, vralloc_pool pool) {
   return vralloc_pool_route_stream(device, vralloc_stream_(stream), pool);
 }
+static inline vralloc_status vralloc_park_(void *ptr, void *stream, uint32_t flags, vralloc_parked *out) {
+  return vralloc_park(ptr, vralloc_stream_(stream), flags, out);
+}
+static inline vralloc_status vralloc_unpark_(vralloc_parked parked, void *stream, vralloc_block *out) {
+  return vralloc_unpark(parked, vralloc_stream_(stream), out);
+}
+static inline vralloc_status vralloc_parked_borrow_(vralloc_parked parked, void *stream, vralloc_block *out) {
+  return vralloc_parked_borrow(parked, vralloc_stream_(stream), out);
+}
+static inline vralloc_status vralloc_parked_return_(vralloc_parked parked, void *stream, uint32_t flags) {
+  return vralloc_parked_return(parked, vralloc_stream_(stream), flags);
+}
+static inline vralloc_status vralloc_parked_prefetch_(vralloc_parked parked, void *stream) {
+  return vralloc_parked_prefetch(parked, vralloc_stream_(stream));
+}
 #define vralloc_allocate vralloc_allocate_
 #define vralloc_allocate_with vralloc_allocate_with_
 #define vralloc_free_on vralloc_free_on_
@@ -1008,4 +1086,9 @@ static inline vralloc_status vralloc_pool_route_stream_(vralloc_device device, v
 #define vralloc_stream_attach vralloc_stream_attach_
 #define vralloc_stream_detach vralloc_stream_detach_
 #define vralloc_pool_route_stream vralloc_pool_route_stream_
+#define vralloc_park vralloc_park_
+#define vralloc_unpark vralloc_unpark_
+#define vralloc_parked_borrow vralloc_parked_borrow_
+#define vralloc_parked_return vralloc_parked_return_
+#define vralloc_parked_prefetch vralloc_parked_prefetch_
 #endif

@@ -5,6 +5,7 @@
 #include <vralloc/buffer.hpp>
 #include <vralloc/core.hpp>
 #include <vralloc/observe.hpp>
+#include <vralloc/parked.hpp>
 #include <vralloc/pinned.hpp>
 #include <vralloc/pool.hpp>
 #include <vralloc/stream.hpp>

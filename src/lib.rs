@@ -34,6 +34,8 @@ pub mod diagnostics;
 
 mod neighbours;
 
+pub mod parking;
+
 pub mod allocator;
 
 pub mod sharing;

@@ -11,7 +11,7 @@ type Reader = ProgressBarIter<File>;
 
 pub enum Opened {
     Trace(Trace),
-    Snapshot(input::snapshot::Snapshot),
+    Snapshot(Box<input::snapshot::Snapshot>),
 }
 
 pub struct Trace {

@@ -85,19 +85,24 @@ impl Allocator {
         }
         let (routed, tag) = THREAD.with(|thread| (thread.pool.get(), thread.tag.get()));
         let block = BlockSpec { bytes, alignment, tag, is_padded: false };
-        let request = Request { block, stream, pool: pool.unwrap_or(routed), may_overflow };
+        let pool = pool.unwrap_or(routed);
+        self.allocate_uncached(
+            device,
+            &Request { block, stream, pool, may_overflow, is_optional: false },
+        )
+    }
+
+    #[inline(always)]
+    pub(super) fn allocate_uncached(&self, device: &Device, request: &Request) -> Result<Block> {
         if self.watchers.are_listening() {
-            return self.allocate_watched(device, &request);
+            return self.allocate_watched(device, request);
         }
-        self.obtain(device, &request)
+        self.obtain(device, request)
     }
 
     #[inline(never)]
     pub(super) fn obtain(&self, device: &Device, request: &Request) -> Result<Block> {
-        self.using(device, || match pressure::try_device(device, request) {
-            Err(error) if error.is_out_of_memory() => pressure::relieve(self, device, request),
-            outcome => outcome,
-        })
+        self.using(device, || pressure::obtain(self, device, request))
     }
 
     #[cold]
@@ -106,7 +111,8 @@ impl Allocator {
             return Ok(Span { start: Address(0), len: 0 });
         }
         let (block, pool) = (BlockSpec::of(bytes), PoolChoice::DEFAULT);
-        Err(self.refuse(device, &Request { block, stream, pool, may_overflow: false }, None))
+        let request = Request { block, stream, pool, may_overflow: false, is_optional: false };
+        Err(self.refuse(device, &request, None))
     }
 
     /// Freeing address zero does nothing.
@@ -149,7 +155,11 @@ impl Allocator {
         if device.is_initialized() {
             self.record(Call::Trim { device: device.id, keep_bytes: trim.keep.bytes() }, 0);
         }
-        device.trim(None, trim)
+        device.trim(None, trim)?;
+        if trim.keep.bytes() == 0 && !trim.keeps_host_pages {
+            self.trim_parking(device);
+        }
+        Ok(())
     }
 
     pub fn block_around(&self, address: Address) -> Result<RangeInfo> {
@@ -178,7 +188,13 @@ impl Allocator {
 
     /// Like [`Device::wake`], and it asks the neighbours for memory if it must.
     pub fn wake(&self, pool: PoolId) -> Result<()> {
-        pressure::wake(self, self.device_of_pool(pool)?, pool)
+        let device = self.device_of_pool(pool)?;
+        self.with_parking_paused(device, || pressure::wake(self, device, pool))
+    }
+
+    pub fn sleep(&self, pool: PoolId, keeps_contents: bool) -> Result<()> {
+        let device = self.device_of_pool(pool)?;
+        self.with_parking_paused(device, || device.sleep(pool, keeps_contents))
     }
 
     /// Makes exactly the `saved` blocks of a pool live.

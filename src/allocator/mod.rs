@@ -6,6 +6,7 @@ mod caretaker;
 mod devices;
 mod overflow_watch;
 mod overruns;
+mod parked;
 mod peers;
 mod pressure;
 mod reports;
@@ -32,6 +33,7 @@ use crate::driver::Driver;
 use crate::error::Result;
 use crate::memory::Directory;
 use crate::options::Options;
+use crate::parking::Parking;
 
 /// Making one calls no driver. Dropping it gives back all of its memory, live blocks included.
 pub struct Allocator {
@@ -46,6 +48,7 @@ pub struct Allocator {
     overruns: overruns::Overruns,
     /// Only the process's own allocator gives advice.
     gives_advice: bool,
+    parking: Parking,
 }
 
 impl Allocator {
@@ -83,6 +86,7 @@ impl Allocator {
             files: reports::Files::default(),
             overruns: overruns::Overruns::default(),
             gives_advice: false,
+            parking: Parking::default(),
         }
     }
 }

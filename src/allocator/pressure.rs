@@ -1,11 +1,29 @@
-//! What follows when a device has no room: callbacks, then neighbours, and last of all overflow.
+//! What follows when a device has no room: callbacks, neighbours, parked blocks, and last of all overflow.
 
 use super::Allocator;
 use super::thread::THREAD;
 use crate::device::{Block, Device, PoolId, Request};
 use crate::error::{Error, ErrorKind, Result};
+use crate::parking::Urgency;
 
-pub(super) fn try_device(device: &Device, request: &Request) -> Result<Block> {
+pub(super) fn obtain(allocator: &Allocator, device: &Device, request: &Request) -> Result<Block> {
+    // A job that lives on parking comes here many times in a step, so it empties no cache.
+    while !request.is_optional && allocator.has_parked_blocks(device) {
+        match try_device(device, &Request { is_optional: true, ..*request }) {
+            outcome if !is_short(&outcome) => return outcome,
+            _ if allocator.evict_for(device, request, Urgency::Early) => {}
+            _ => break,
+        }
+    }
+    match try_device(device, request) {
+        outcome if is_short(&outcome) && !request.is_optional => {
+            relieve(allocator, device, request)
+        }
+        outcome => outcome,
+    }
+}
+
+fn try_device(device: &Device, request: &Request) -> Result<Block> {
     THREAD.with(|thread| device.allocate_slowly(&thread.shortcuts, request))
 }
 
@@ -15,7 +33,7 @@ fn is_short<T>(outcome: &Result<T>) -> bool {
 
 /// For a request that [`try_device`] has just found no room for.
 #[cold]
-pub(super) fn relieve(allocator: &Allocator, device: &Device, request: &Request) -> Result<Block> {
+fn relieve(allocator: &Allocator, device: &Device, request: &Request) -> Result<Block> {
     let mut outcome = Err(Error::new(ErrorKind::OutOfMemory, "the device is full"));
     let mut retry = || {
         outcome = try_device(device, request);
@@ -30,9 +48,19 @@ pub(super) fn relieve(allocator: &Allocator, device: &Device, request: &Request)
     if !is_done {
         ask_neighbours(allocator, device, !may_overflow, can_neighbours_help, retry);
     }
+    let mut may_wait = true;
+    while is_short(&outcome)
+        && (allocator.evict_for(device, request, Urgency::Late)
+            || (std::mem::take(&mut may_wait) && allocator.wait_for_evictions(device)))
+    {
+        outcome = try_device(device, request);
+    }
     let mut of_overflow = None;
     if is_short(&outcome) && may_overflow {
         outcome = device.allocate_overflowing(request);
+        if is_short(&outcome) && allocator.trim_parking(device) {
+            outcome = device.allocate_overflowing(request);
+        }
         of_overflow = outcome.clone().err();
         let own = allocator.caretakers().find(|(known, _)| known.id == device.id);
         if let Some((device, caretaker)) = own.filter(|_| allocator.gives_advice && outcome.is_ok())

@@ -83,6 +83,10 @@ impl Allocator {
         let users = if shortage.may_have_neighbours() { device.users() } else { Vec::new() };
         let mut message =
             diagnostics::shortage_message(&shortage, &|tag| self.tag_text(tag), users);
+        if let Some(cause) = self.parking.lot_if_used(device).and_then(|mut lot| lot.take_refusal())
+        {
+            message += &format!("\nParked blocks could not leave for the host: {cause}.");
+        }
         if let Some(cause) = of_overflow {
             let on_host = Size(device.stats()[HostFigure::OverflowBytes]);
             message += &format!("\nOverflow has {on_host} in use, and could not help: {cause}.");

@@ -32,6 +32,7 @@ pub fn slowly(
     let pool = route.end();
     let block = match supplied {
         Supplied::Block(block) => block,
+        Supplied::Short { cause, .. } if request.is_optional => return Err(cause),
         Supplied::Short { .. } => {
             last_resort::allocate(streams, pools, memory, shortcuts, request, &pool)?
         }

@@ -32,6 +32,7 @@ mod last_resort;
 mod new_pool;
 mod outstanding;
 mod overflow;
+mod parking;
 mod reclaim;
 mod request;
 mod returning;

@@ -13,4 +13,6 @@ pub struct Request {
     pub pool: PoolChoice,
     /// If its pool allows that too.
     pub may_overflow: bool,
+    /// It fails rather than empty caches or wait.
+    pub is_optional: bool,
 }

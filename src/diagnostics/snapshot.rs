@@ -29,6 +29,8 @@ fn device(device: &Device, names: TagNames<'_>) -> format::Device {
         overflow_bytes: unless_zero(HostFigure::OverflowBytes),
         peak_overflow_bytes: unless_zero(HostFigure::PeakOverflowBytes),
         asleep_bytes: unless_zero(HostFigure::AsleepBytes),
+        parked_bytes: unless_zero(HostFigure::ParkedBytes),
+        parked_host_bytes: unless_zero(HostFigure::ParkedHostBytes),
         holders: Some(map.holders.into_iter().map(|each| holder(each, names)).collect()),
         heaps: map.heaps.into_iter().map(|each| heap(each, names)).collect(),
     }

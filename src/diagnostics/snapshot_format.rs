@@ -42,6 +42,10 @@ pub struct Device {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub asleep_bytes: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    pub parked_bytes: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub parked_host_bytes: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub holders: Option<Vec<Holder>>,
     pub heaps: Vec<Heap>,
 }

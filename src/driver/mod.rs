@@ -253,6 +253,10 @@ pub trait Driver: Send + Sync {
     fn read(&self, from: Address, into: &mut [u8]) -> Result<()>;
     /// Copies to memory that no queued work uses, blocking the host until it is done.
     fn write(&self, to: Address, from: &[u8]) -> Result<()>;
+    /// Queues a copy on `stream`, between the GPU and pinned memory.
+    fn queue_copy(&self, _transfer: Transfer, _stream: StreamHandle) -> Result<()> {
+        Err(Error::unsupported("this driver queues no copies"))
+    }
     /// Queues a fill of `span` on `stream`.
     fn fill(&self, span: Span, byte: u8, stream: StreamHandle) -> Result<()>;
 

@@ -15,7 +15,7 @@ use crate::device::{Block, Device, FreeOrder, Keep, Occasion, PoolChoice, Trim};
 use crate::error::{Error, Result, unless_exiting};
 
 #[inline(always)]
-fn describe(block: Block, device: &Device) -> vralloc_block {
+pub(super) fn describe(block: Block, device: &Device) -> vralloc_block {
     vralloc_block { ptr: pointer(block.start), size: block.len as usize, device: device.id.into() }
 }
 

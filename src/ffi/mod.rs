@@ -27,6 +27,8 @@ pub mod ranges;
 
 mod hooks;
 
+mod parking;
+
 mod sharing;
 
 mod diagnostics;

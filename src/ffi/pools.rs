@@ -226,7 +226,7 @@ pub unsafe extern "C" fn vralloc_pool_restore(
 pub extern "C" fn vralloc_pool_sleep(pool: vralloc_pool, flags: u32) -> vralloc_status {
     call(|allocator| {
         check_flags(flags, VRALLOC_SLEEP_DISCARD)?;
-        on_pool(allocator, pool, |device, id| device.sleep(id, flags == 0))
+        allocator.sleep(PoolId(pool), flags == 0)
     })
 }
 

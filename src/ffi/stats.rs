@@ -67,6 +67,9 @@ impl vralloc_stats {
             (HostFigure::PeakOverflowBytes, &mut self.peak_overflow_bytes),
             (HostFigure::AsleepBytes, &mut self.asleep_bytes),
             (HostFigure::HostBytes, &mut self.host_bytes),
+            (HostFigure::ParkedBytes, &mut self.parked_bytes),
+            (HostFigure::ParkedHostBytes, &mut self.parked_host_bytes),
+            (HostFigure::PeakParkedHostBytes, &mut self.peak_parked_host_bytes),
         ];
         for (figure, own) in host_figures {
             std::mem::swap(own, &mut stats[figure]);

@@ -163,10 +163,15 @@ pub struct vralloc_stats {
     pub peak_overflow_bytes: u64,
     /// What sleeping pools need in order to wake. Their blocks still count as allocated.
     pub asleep_bytes: u64,
-    /// All the host pages that are held for overflow and sleep, idle ones included.
+    /// All host memory that is held for overflow, sleep and parking, idle or not.
     pub host_bytes: u64,
     /// The pool is asleep, or for a device its default pool.
     pub asleep: bool,
+    /// A device's parked blocks, wherever they are.
+    pub parked_bytes: u64,
+    /// Those of them that have left for the host. They count as neither allocated nor reserved.
+    pub parked_host_bytes: u64,
+    pub peak_parked_host_bytes: u64,
 }
 
 #[repr(C)]

@@ -121,6 +121,8 @@ pub struct HostPages {
     budget: Arc<Budget>,
     /// Stands for the pool of the host pages that the program has made itself.
     foreign: Budget,
+    /// And this for the pinned memory of parked blocks.
+    parking: Budget,
     homes: Mutex<AddressSpace>,
     idle: Mutex<BTreeMap<IdleKey, IdlePage>>,
 }
@@ -156,8 +158,8 @@ impl HostPages {
     ) -> HostPages {
         // Homes lie side by side, so they need far less room than pages that move.
         let homes = Mutex::new(AddressSpace::new(device_bytes / 8));
-        let foreign = Budget::new(u64::MAX);
-        HostPages { device, driver, budget, foreign, homes, idle: Mutex::default() }
+        let [foreign, parking] = [u64::MAX; 2].map(Budget::new);
+        HostPages { device, driver, budget, foreign, parking, homes, idle: Mutex::default() }
     }
 
     /// The cap that applies to `pool`, and the bytes that count towards it.
@@ -217,6 +219,19 @@ impl HostPages {
             self.check_host(more)?;
         }
         self.count(&self.foreign, Purpose::Overflow, change);
+        Ok(())
+    }
+
+    /// The same for parked blocks, which have no cap while overflow is off. For a rise, a context
+    /// is entered.
+    pub fn count_parking(&self, change: i64) -> Result<()> {
+        let more = change.max(0) as u64;
+        let check_cap = || self.check_cap(&self.parking, Purpose::Overflow, more);
+        if more > 0 && self.overflow_cap(&self.parking) > 0 && check_cap().is_err() {
+            self.release_idle(IdleHostPages::ForOverflow).and_then(|()| check_cap())?;
+        }
+        self.check_host(more)?;
+        self.count(&self.parking, Purpose::Overflow, change);
         Ok(())
     }
 
@@ -336,6 +351,7 @@ impl HostPages {
     /// Whether the books agree, given the bytes of host pages that heaps have.
     pub(super) fn adds_up(&self, in_heaps: u64) -> bool {
         let idle: u64 = self.idle.lock().values().map(|idle| idle.page.page.len).sum();
-        in_heaps + idle + self.foreign_bytes() == self.budget.in_book(|book| book.host_bytes())
+        let others = self.foreign_bytes() + self.parking.in_book(|book| book.host_bytes());
+        in_heaps + idle + others == self.budget.in_book(|book| book.host_bytes())
     }
 }

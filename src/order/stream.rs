@@ -185,7 +185,7 @@ impl Stream {
     }
 
     /// A hold on the work queued so far. The stream is alive and reachable, and not capturing.
-    pub(super) fn fence(&self, barrier: Barrier) -> Result<Hold> {
+    pub fn fence(&self, barrier: Barrier) -> Result<Hold> {
         let mut fence = Fence::new(&self.context)?;
         fence.record(self.handle_for(barrier)?)?;
         Ok(Hold::Fence(Arc::new(fence)))

@@ -82,6 +82,13 @@ impl Book {
         self.stats[HostFigure::AsleepBytes] = asleep;
     }
 
+    pub fn note_parked(&mut self, in_all: u64, on_host: u64) {
+        let peak = self.stats[HostFigure::PeakParkedHostBytes].max(on_host);
+        self.stats[HostFigure::PeakParkedHostBytes] = peak;
+        self.stats[HostFigure::ParkedHostBytes] = on_host;
+        self.stats[HostFigure::ParkedBytes] = in_all;
+    }
+
     pub fn read(&self, ledgers: &Totals) -> Stats {
         let mut stats = self.stats.clone();
         for (share, gauges) in stats.gauges.iter_mut().enumerate() {
@@ -103,6 +110,7 @@ impl Book {
             stat.peak = stat.current;
         }
         self.stats[HostFigure::PeakOverflowBytes] = self.stats[HostFigure::OverflowBytes];
+        self.stats[HostFigure::PeakParkedHostBytes] = self.stats[HostFigure::ParkedHostBytes];
     }
 
     pub fn reset_totals(&mut self, ledgers: Totals) {

@@ -105,6 +105,9 @@ named! {
         PeakOverflowBytes = "peak_overflow_bytes",
         AsleepBytes = "asleep_bytes",
         HostBytes = "host_bytes",
+        ParkedBytes = "parked_bytes",
+        ParkedHostBytes = "parked_host_bytes",
+        PeakParkedHostBytes = "peak_parked_host_bytes",
     }
 }
 

@@ -61,6 +61,14 @@ pub enum Call {
         device: DeviceId,
         keep_bytes: u64,
     },
+    /// If the block leaves for the host, that is a free, and its return is an allocation.
+    Park {
+        address: Address,
+    },
+    /// The program has a parked block again, for good or on loan.
+    Unpark {
+        address: Address,
+    },
 }
 
 /// A call as it is read back.

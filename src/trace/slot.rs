@@ -21,6 +21,8 @@ const FREE_ON: u8 = 7;
 const FREE_IDLE: u8 = 8;
 const USE: u8 = 9;
 const TRIM: u8 = 10;
+const PARK: u8 = 11;
+const UNPARK: u8 = 12;
 
 const SIZE_BITS: u32 = 48;
 const MAX_SIZE: u64 = (1 << SIZE_BITS) - 1;
@@ -72,6 +74,8 @@ impl Slot {
             Call::FreeIdle { address } => (FREE_IDLE, [address.0, 0, 0]),
             Call::Use { address, stream } => (USE, [address.0, stream.0 as u64, 0]),
             Call::Trim { device, keep_bytes } => (TRIM, [0, 0, pack(device, keep_bytes)]),
+            Call::Park { address } => (PARK, [address.0, 0, 0]),
+            Call::Unpark { address } => (UNPARK, [address.0, 0, 0]),
         };
         Slot { code, time, body }
     }
@@ -89,6 +93,8 @@ impl Slot {
             FREE_IDLE => Call::FreeIdle { address },
             USE => Call::Use { address, stream },
             TRIM => Call::Trim { device: device_of(packed)?, keep_bytes: bytes },
+            PARK => Call::Park { address },
+            UNPARK => Call::Unpark { address },
             _ => return Ok(None),
         }))
     }

@@ -79,6 +79,7 @@ program(example_thrust_sort ../../examples/thrust_sort.cu)
 program(example_rmm_buffer ../../examples/rmm_buffer.cpp rmm_library)
 program(example_guards ../../examples/guards.cpp)
 add_test(NAME example_guards COMMAND example_guards)
+program(example_larger_than_memory ../../examples/larger_than_memory.cu)
 
 if(ONNXRUNTIME_PREFIX)
   find_path(onnxruntime_headers onnxruntime_cxx_api.h PATHS ${ONNXRUNTIME_PREFIX}/include

@@ -144,3 +144,21 @@ fn an_allocator_made_for_a_replay_writes_no_files() {
     rig.try_on(LEGACY, 4 * MIB).unwrap_err();
     assert_eq!(std::fs::read_dir(folder.path()).unwrap().count(), 0);
 }
+
+#[test]
+fn parked_blocks_show_in_recordings_and_snapshots() {
+    let rig = Rig::gpu("limit:8MiB");
+    let (_folder, path) = record(&rig);
+    let first = rig.allocate(8 * MIB).start;
+    let id = rig.allocator.park(first, LEGACY, vralloc::parking::Order::Stacked).unwrap();
+    rig.free(rig.allocate(8 * MIB));
+    assert_has(&rig.allocator.snapshot().replace(' ', ""), "\"parked_host_bytes\":8388608");
+    let back = rig.allocator.unpark(id, LEGACY).unwrap().1.start;
+    let calls: Vec<Call> = read(&path).into_iter().map(|record| record.call).collect();
+    assert_eq!(
+        calls[1..3],
+        [Call::Park { address: first }, Call::FreeOn { address: first, stream: LEGACY }]
+    );
+    assert!(matches!(calls[5], Call::Allocate { address, .. } if address == back));
+    assert_eq!(calls[6..], [Call::Unpark { address: back }]);
+}

@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod checker;
+mod parking;
 mod steps;
 mod threads;
 mod world;

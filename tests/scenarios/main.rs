@@ -6,6 +6,7 @@ mod held;
 mod neighbours;
 mod ordering;
 mod overflow;
+mod parking;
 mod rig;
 mod sleep;
 mod spending;

@@ -35,7 +35,7 @@ const GZIP_MAGIC: &[u8] = b"\x1f\x8b";
 
 pub enum Input<R> {
     Trace(Box<Trace<R>>),
-    Snapshot(snapshot::Snapshot),
+    Snapshot(Box<snapshot::Snapshot>),
 }
 
 /// Opens a file of any supported format, going by its contents. Of a file with several devices
@@ -47,7 +47,7 @@ pub fn open<R: Read + Seek>(mut file: R, device: Option<&str>) -> Result<Input<R
     let text = head.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&head);
     if text.trim_ascii_start().starts_with(b"{") {
         ensure!(length <= MAX_LOADED_BYTES, TOO_LARGE);
-        return Ok(Input::Snapshot(snapshot::read(body, device)?));
+        return Ok(Input::Snapshot(Box::new(snapshot::read(body, device)?)));
     }
     let source = if head.starts_with(&Header::MAGIC) {
         recording::survey(body, device)?

@@ -79,6 +79,8 @@ pub fn read(
                 Call::Refused(Request { bytes, tag: record.tag, ..Request::default() })
             }
             trace::Call::Trim { keep_bytes, .. } => Call::Trim { keep_bytes },
+            // What came of these is in the frees and allocations.
+            trace::Call::Park { .. } | trace::Call::Unpark { .. } => continue,
             trace::Call::Free { address } => free(address.0, Order::Own),
             trace::Call::FreeOn { address, stream } => free(address.0, Order::On(name(stream))),
             trace::Call::FreeIdle { address } => free(address.0, Order::Idle),

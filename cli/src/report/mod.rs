@@ -75,7 +75,7 @@ fn examine(args: &Args, setup: &Setup) -> Result<Report> {
             let flags = args.setup.replay_flags().join(", ");
             let warning =
                 format!("A snapshot is drawn as it is, with no replay. Ignored: {flags}.");
-            (of_snapshot(file, snapshot), (!flags.is_empty()).then_some(warning))
+            (of_snapshot(file, *snapshot), (!flags.is_empty()).then_some(warning))
         }
     };
     report.notes.extend(warning.inspect(|text| output::warn(text)));

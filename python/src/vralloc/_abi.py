@@ -10,6 +10,7 @@ SIZE_MAX = c_size_t(-1).value
 NO_STREAM = SIZE_MAX
 RESET_PEAKS, RESET_TOTALS = 1, 2
 SLEEP_DISCARD = 1
+PARK_IN_TURN = PARKED_UNCHANGED = 1
 RANGE_FREE = 3
 TRIM_WAIT = 1
 
@@ -85,6 +86,7 @@ class Stats(Growable):
         ("limit_bytes", c_uint64),
         ("_host_figures", c_uint64 * 4),
         ("asleep", c_bool),
+        ("_parked_figures", c_uint64 * 3),
     )
 
 
@@ -136,6 +138,10 @@ FALLIBLE: dict[str, tuple[Any, ...]] = {
     "pool_wake": (c_uint64,),
     "pool_default": (Device, POINTER(c_uint64)),
     "hooks_get": (Device, POINTER(c_void_p), POINTER(c_void_p)),
+    "park": (c_void_p, c_void_p, c_uint32, POINTER(c_uint64)),
+    "parked_borrow": (c_uint64, c_void_p, POINTER(Block)),
+    "parked_return": (c_uint64, c_void_p, c_uint32),
+    "parked_free": (c_uint64,),
     "share_export": (c_void_p, POINTER(Share)),
     "share_open": (Device, POINTER(Share), POINTER(Block)),
     "share_close": (c_void_p,),

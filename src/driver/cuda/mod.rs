@@ -311,9 +311,7 @@ impl Driver for CudaDriver {
     /// On a stream of its own: the legacy stream would wait for other work and ruin captures.
     fn copy_all(&self, transfers: &[Transfer], meanwhile: &mut dyn FnMut()) -> Result<()> {
         let stream = self.open_stream()?;
-        let queued = transfers.iter().try_for_each(|Transfer { from, to, len }| {
-            self.call(|api| api.cuMemcpyAsync(to.0, from.0, *len, stream.0 as _))
-        });
+        let queued = transfers.iter().try_for_each(|&transfer| self.queue_copy(transfer, stream));
         meanwhile();
         let finished = self.call(|api| api.cuStreamSynchronize(stream.0 as _));
         queued.and(finished).and(self.close_stream(stream))
@@ -325,6 +323,10 @@ impl Driver for CudaDriver {
 
     fn write(&self, to: Address, from: &[u8]) -> Result<()> {
         self.copy(to.0, from.as_ptr() as u64, from.len())
+    }
+
+    fn queue_copy(&self, Transfer { from, to, len }: Transfer, stream: StreamHandle) -> Result<()> {
+        self.call(|api| api.cuMemcpyAsync(to.0, from.0, len, stream.0 as _))
     }
 
     fn fill(&self, span: Span, byte: u8, stream: StreamHandle) -> Result<()> {

@@ -25,7 +25,7 @@ use super::system::warn;
 use super::vendor::{self, GraphWatch, Library, no_device};
 use super::{
     CaptureStatus, ContextHandle, Driver, Entered, EventHandle, IpcHandle, MemoryInfo, PageHandle,
-    Place, Properties,
+    Place, Properties, Transfer,
 };
 use crate::error::{Error, Result};
 use crate::units::{Address, GRANULE, Kind, Span, StreamHandle};
@@ -345,6 +345,11 @@ impl Driver for HipDriver {
 
     fn write(&self, to: Address, from: &[u8]) -> Result<()> {
         self.copy(to.0, from.as_ptr() as u64, from.len())
+    }
+
+    fn queue_copy(&self, Transfer { from, to, len }: Transfer, stream: StreamHandle) -> Result<()> {
+        let direction = api::COPY_DIRECTION_INFERRED;
+        self.hip.call(|api| api.hipMemcpyAsync(to.0, from.0, len, direction, stream.0))
     }
 
     fn fill(&self, span: Span, byte: u8, stream: StreamHandle) -> Result<()> {

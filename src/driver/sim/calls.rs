@@ -174,6 +174,11 @@ impl Driver for Sim {
         Ok(())
     }
 
+    fn open_stream(&self) -> Result<StreamHandle> {
+        let device = self.entered_call("open_stream")?.thread().device;
+        Ok(self.create_stream(device))
+    }
+
     fn create_event(&self) -> Result<EventHandle> {
         let mut state = self.entered_call("create_event")?;
         let context = state.current_context().id;
@@ -289,7 +294,8 @@ impl Driver for Sim {
 
     fn host_room(&self, _held: u64) -> u64 {
         let state = self.infallible_call("host_room");
-        state.host_bytes.unwrap_or(u64::MAX).saturating_sub(state.memory.held(Home::HostPages))
+        let held = state.memory.held(Home::HostPages) + state.memory.held(Home::Pinned);
+        state.host_bytes.unwrap_or(u64::MAX).saturating_sub(held)
     }
 
     fn copy_all(&self, transfers: &[Transfer], meanwhile: &mut dyn FnMut()) -> Result<()> {
@@ -307,6 +313,17 @@ impl Driver for Sim {
 
     fn write(&self, to: Address, from: &[u8]) -> Result<()> {
         self.copy("write", to, from.len())
+    }
+
+    fn queue_copy(&self, transfer: Transfer, stream: StreamHandle) -> Result<()> {
+        let mut state = self.entered_call("queue_copy")?;
+        // As a block of its own, it races with any work that is not ordered before or after it.
+        let (stream, block) = (state.eager_stream(stream)?, NO_BLOCK - state.calls["queue_copy"]);
+        let mut access = |start| state.access(block, Span { start, len: transfer.len });
+        let accesses = vec![access(transfer.from)?, access(transfer.to)?];
+        state.run(stream.id, accesses);
+        state.copies.push(transfer);
+        Ok(())
     }
 
     fn fill(&self, span: Span, _byte: u8, stream: StreamHandle) -> Result<()> {

@@ -16,6 +16,7 @@ use memory::Home;
 use state::{Graph, State, Stream};
 use work::Clock;
 
+use super::Transfer;
 use crate::error::Result;
 use crate::sync::Mutex;
 use crate::units::{Span, StreamHandle};
@@ -210,6 +211,21 @@ impl Sim {
     /// How often each driver method has been called.
     pub fn calls(&self) -> BTreeMap<&'static str, u64> {
         self.state.lock().calls.clone()
+    }
+
+    /// The copies that have been queued since the last call.
+    pub fn take_copies(&self) -> Vec<Transfer> {
+        std::mem::take(&mut self.state.lock().copies)
+    }
+
+    /// Whether all that is queued on `stream` can finish while the held streams do not.
+    pub fn finishes_unheld(&self, stream: StreamHandle) -> bool {
+        let mut state = self.state.lock();
+        state.work.advance_unheld();
+        state.stream(stream).is_ok_and(|stream| {
+            let queued = state.work.now(stream.id);
+            state.work.has_passed(&queued)
+        })
     }
 
     pub fn held_bytes(&self, device: u32) -> u64 {

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::memory::Memory;
 use super::work::{Clock, Ticket, Work};
-use crate::driver::ContextHandle;
+use crate::driver::{ContextHandle, Transfer};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sync::thread::{self, ThreadId};
 use crate::units::{Span, StreamHandle};
@@ -57,6 +57,8 @@ pub(super) struct State {
     pub graphs: BTreeMap<u64, Graph>,
     pub graphs_made: u64,
     pub unfinished: Vec<(Ticket, Access)>,
+    /// The queued copies that no test has looked at yet.
+    pub copies: Vec<Transfer>,
     pub calls: BTreeMap<&'static str, u64>,
     /// How many more calls succeed before one fails.
     pub failure_in: Option<u64>,
@@ -78,6 +80,7 @@ impl State {
             graphs: BTreeMap::new(),
             graphs_made: 0,
             unfinished: Vec::new(),
+            copies: Vec::new(),
             calls: BTreeMap::new(),
             failure_in: None,
             sabotaged: None,

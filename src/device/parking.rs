@@ -1,0 +1,39 @@
+//! What the layer of parked blocks asks of a device.
+
+use super::{Device, PoolId, Request};
+use crate::error::Result;
+use crate::order::ResolvedStream;
+use crate::units::StreamHandle;
+
+impl Device {
+    pub fn resolve(&self, stream: StreamHandle) -> Result<ResolvedStream> {
+        self.streams.resolve(stream)
+    }
+
+    /// The most that it could hold now.
+    pub fn capacity(&self) -> u64 {
+        let free = self.memory_info().map_or(0, |memory| memory.free);
+        self.memory.budget().limit().min(self.reserved_bytes() + free)
+    }
+
+    /// The private pool of `request`, if its own limit leaves no room for that.
+    pub fn pool_at_its_limit(&self, request: &Request) -> Option<PoolId> {
+        let pool = self.pools.choose(request.pool, request.stream).ok()?;
+        pool.private_id().filter(|_| pool.budget().room() < request.block.bytes)
+    }
+
+    /// `None` is the default pool.
+    pub fn is_asleep(&self, pool: Option<PoolId>) -> bool {
+        self.pools.is_asleep(pool.unwrap_or(self.pools.default_id()))
+    }
+
+    /// Counts pinned memory for parked blocks. For a rise, a context is entered.
+    pub fn count_parking_memory(&self, change: i64) -> Result<()> {
+        let _turn = (change > 0).then(|| self.pools.turn_alone());
+        self.memory.host_pages().count_parking(change)
+    }
+
+    pub fn note_parked(&self, in_all: u64, on_host: u64) {
+        self.memory.budget().in_book(|book| book.note_parked(in_all, on_host));
+    }
+}
