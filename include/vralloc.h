@@ -683,7 +683,7 @@ vralloc_status vralloc_trim_with(vralloc_device device,
                                  uint32_t flags);
 
 /**
- * Promises to detach `stream` before destroying it. Its frees then record no event, which is
+ * Promises to detach `stream` before destroying it. Its frees then seldom record an event, which is
  * several times faster. Attachments are counted. The legacy stream is always attached.
  */
 vralloc_status vralloc_stream_attach(vralloc_device device, void *stream, uint32_t flags);
@@ -788,7 +788,7 @@ vralloc_status vralloc_reporter_add_for_thread(void (*report)(const vralloc_even
                                                uint64_t *token);
 
 /**
- * Removes a reporter, and waits until no other thread is inside it.
+ * Removes a reporter, and waits until no other thread is inside it. So two must not remove each other.
  */
 vralloc_status vralloc_reporter_remove(uint64_t token);
 
@@ -802,7 +802,7 @@ vralloc_status vralloc_pressure_add(void (*relieve)(vralloc_device device, size_
                                     uint64_t *token);
 
 /**
- * Removes a pressure callback, and waits until no other thread is inside it.
+ * Like vralloc_reporter_remove, for a pressure callback.
  */
 vralloc_status vralloc_pressure_remove(uint64_t token);
 
@@ -985,21 +985,32 @@ vralloc_status vralloc_parked_free(vralloc_parked parked);
 /**
  * Lets processes of the same user, in the same network namespace, open a GPU block until it is
  * freed or this process exits. Its memory stays in place meanwhile. Free it only when they have
- * finished with it. The first export starts a thread.
+ * finished with it. `ptr` is its start. The first export starts a thread. Host and pinned memory give
+ * VRALLOC_UNSUPPORTED.
  */
-vralloc_status vralloc_share_export(void *ptr, vralloc_share *out);
+vralloc_status vralloc_share_export(void *ptr,
+                                    vralloc_share *out);
 
 /**
  * Maps an exported block for `device`, which is its GPU or a peer of that. It orders no work and
  * moves no statistic. Opens are counted: undo each with vralloc_share_close, not vralloc_free.
+ *
+ * `device` is as this process numbers it, and its other GPUs can then use the block too. Reopening
+ * in one context gives the same address, and a process's own share gives the block's own.
+ * vralloc_pointer_query does not know the block.
+ *
+ * A freed block or a damaged share gives VRALLOC_INVALID_ARGUMENT. An exporter that has ended,
+ * cannot be reached, is silent for 30 s or has the block asleep gives VRALLOC_INVALID_STATE. Where
+ * the driver cannot export pages it is VRALLOC_DRIVER_ERROR: share from a segments pool there.
  */
 vralloc_status vralloc_share_open(vralloc_device device,
                                   const vralloc_share *share,
                                   vralloc_block *out);
 
 /**
- * Undoes one vralloc_share_open. Before it unmaps anything, it waits for the work that this
- * process has queued on the device. Closing NULL does nothing.
+ * Undoes one vralloc_share_open. Only a mapping's last close waits for the work that this process
+ * has queued on the device and its peers, and the blocks of one plain allocation share a mapping.
+ * Closing NULL does nothing.
  */
 vralloc_status vralloc_share_close(void *ptr);
 

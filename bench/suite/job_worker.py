@@ -101,7 +101,7 @@ def give_memory_back() -> None:
 def completes(job: str, *, steps: int | None = None, limit: int | None = None) -> bool:
     import torch
 
-    torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1] if limit else 1.0)
+    torch.cuda.set_per_process_memory_fraction(min(1.0, limit / torch.cuda.mem_get_info()[1]) if limit else 1.0)
     try:
         deque(itertools.islice(start(job), steps), maxlen=0)
         completed = True

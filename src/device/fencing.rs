@@ -89,7 +89,8 @@ pub fn poll_pending(pools: &Pools, index: usize, poll: Poll) -> bool {
 }
 
 /// Fences the unfenced frees of a heap whose stream the caller did not name, if that is known to be
-/// alive. Either way the stream's next frees record fences.
+/// alive. Either way the stream's next frees record fences. If another thread begins to capture it
+/// just then, the event is ignored and the graph is unharmed.
 pub fn fence_from_outside(pools: &Pools, id: HeapId) {
     let reopen = || pools.heaps().reopen(id);
     let Some(mut heap) = reopen().filter(|heap| heap.timeline().has_unfenced()) else { return };

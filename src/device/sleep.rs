@@ -2,7 +2,8 @@
 //!
 //! Sleep and [`wake`](super::wake) work a stretch of pages at a time, and drop contents only once
 //! they are safe elsewhere. So either can fail midway and be tried again, or be undone by the other.
-//! Other pools go on meanwhile.
+//! Other pools go on meanwhile. Between an unmap and a map a copy at that address fails, which is why
+//! live blocks change place only here, where the caller says that they are not in use.
 
 use std::sync::Arc;
 

@@ -87,7 +87,7 @@ pub unsafe extern "C" fn vralloc_reporter_add_for_thread(
     unsafe { add_reporter(report, user, token, true) }
 }
 
-/// Removes a reporter, and waits until no other thread is inside it.
+/// Removes a reporter, and waits until no other thread is inside it. So two must not remove each other.
 #[unsafe(no_mangle)]
 pub extern "C" fn vralloc_reporter_remove(token: u64) -> vralloc_status {
     let_go(|allocator| allocator.remove_reporter(Token(token)))
@@ -114,7 +114,7 @@ pub unsafe extern "C" fn vralloc_pressure_add(
     })
 }
 
-/// Removes a pressure callback, and waits until no other thread is inside it.
+/// Like vralloc_reporter_remove, for a pressure callback.
 #[unsafe(no_mangle)]
 pub extern "C" fn vralloc_pressure_remove(token: u64) -> vralloc_status {
     let_go(|allocator| allocator.remove_pressure_callback(Token(token)))

@@ -20,7 +20,8 @@ pub struct vralloc_share {
 
 /// Lets processes of the same user, in the same network namespace, open a GPU block until it is
 /// freed or this process exits. Its memory stays in place meanwhile. Free it only when they have
-/// finished with it. The first export starts a thread.
+/// finished with it. `ptr` is its start. The first export starts a thread. Host and pinned memory give
+/// VRALLOC_UNSUPPORTED.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vralloc_share_export(
     ptr: *mut c_void,
@@ -40,6 +41,14 @@ pub unsafe extern "C" fn vralloc_share_export(
 
 /// Maps an exported block for `device`, which is its GPU or a peer of that. It orders no work and
 /// moves no statistic. Opens are counted: undo each with vralloc_share_close, not vralloc_free.
+///
+/// `device` is as this process numbers it, and its other GPUs can then use the block too. Reopening
+/// in one context gives the same address, and a process's own share gives the block's own.
+/// vralloc_pointer_query does not know the block.
+///
+/// A freed block or a damaged share gives VRALLOC_INVALID_ARGUMENT. An exporter that has ended,
+/// cannot be reached, is silent for 30 s or has the block asleep gives VRALLOC_INVALID_STATE. Where
+/// the driver cannot export pages it is VRALLOC_DRIVER_ERROR: share from a segments pool there.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vralloc_share_open(
     device: vralloc_device,
@@ -59,8 +68,9 @@ pub unsafe extern "C" fn vralloc_share_open(
     })
 }
 
-/// Undoes one vralloc_share_open. Before it unmaps anything, it waits for the work that this
-/// process has queued on the device. Closing NULL does nothing.
+/// Undoes one vralloc_share_open. Only a mapping's last close waits for the work that this process
+/// has queued on the device and its peers, and the blocks of one plain allocation share a mapping.
+/// Closing NULL does nothing.
 #[unsafe(no_mangle)]
 pub extern "C" fn vralloc_share_close(ptr: *mut c_void) -> vralloc_status {
     let_go(|allocator| match ptr.is_null() {

@@ -20,7 +20,7 @@ fn with_streams(allocator: &Allocator, device: vralloc_device) -> Result<&Device
     Ok(device)
 }
 
-/// Promises to detach `stream` before destroying it. Its frees then record no event, which is
+/// Promises to detach `stream` before destroying it. Its frees then seldom record an event, which is
 /// several times faster. Attachments are counted. The legacy stream is always attached.
 #[unsafe(no_mangle)]
 pub extern "C" fn vralloc_stream_attach(

@@ -2,7 +2,8 @@
 //!
 //! An export gives a [`Ticket`], which the caller carries over in any way it likes. With it the
 //! importer asks a thread of the exporter for the block's memory, over a Unix socket. Descriptors
-//! travel on that socket, so neither process needs the right to trace the other.
+//! of pages travel on that socket, so neither process needs the right to trace the other, and none
+//! stays open. A plain allocation goes by the driver's own handle, once for all its blocks.
 //!
 //! The exporter keeps no table: an exported block carries a random key and a list of its importers,
 //! which die with it.
