@@ -101,7 +101,8 @@ inline void disable_nccl_registration() {
     client.warn("with NCCL_GRAPH_REGISTER on, a graphed collective can hang unless its tensors were allocated "
                 "in a capture or a MemPool, since all others lie on pages");
   }
-  for (const char *hook : {"TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK", "NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK"}) {
+  for (const char *hook :
+       {"TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK", "NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK"}) {
     if (is_one_of(word_in(hook), {"", "0", "n", "no", "f", "false"})) continue;
     client.set_variable(hook, "0");
     client.warn(c10::str("ignoring ", hook, ", since pages move; register a MemPool instead").c_str());

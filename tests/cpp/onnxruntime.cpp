@@ -15,7 +15,8 @@ std::string field(int number, const std::string& bytes) {
 std::string doubling_model() {
   const std::string type = field(2, field(1, "\x08\x01" + field(2, field(1, field(2, "n")))));
   const std::string node = field(1, "x") + field(1, "x") + field(2, "y") + field(4, "Add");
-  const std::string graph = field(1, node) + field(2, "g") + field(11, field(1, "x") + type) + field(12, field(1, "y") + type);
+  const std::string graph =
+      field(1, node) + field(2, "g") + field(11, field(1, "x") + type) + field(12, field(1, "y") + type);
   return "\x08\x08" + field(7, graph) + field(8, "\x10\x11");
 }
 

@@ -50,7 +50,8 @@ Shared *vralloc_dlpack_share(void *ptr, int64_t bytes, int32_t device_type, int3
                              vralloc_status (*free_on)(void *, void *)) {
   Shared *shared = malloc(sizeof *shared);
   if (!shared) return (Shared *)PyErr_NoMemory();
-  const Tensor tensor = {ptr, device_type, device_index, 1, UNSIGNED_INTEGER, 8, 1, &shared->length, &shared->stride, 0};
+  const Tensor tensor = {
+      ptr, device_type, device_index, 1, UNSIGNED_INTEGER, 8, 1, &shared->length, &shared->stride, 0};
   *shared = (Shared){1, free_on, bytes, 1, tensor};
   return shared;
 }

@@ -151,7 +151,9 @@ std::string results() {
   const auto random = [](std::int64_t rows, std::int64_t columns) { return at::randn({rows, columns}, at::kCUDA); };
   const at::Tensor first = (random(256, 4096) / 16).set_requires_grad(true);
   const at::Tensor second = (random(4096, 256) / 64).set_requires_grad(true);
-  const auto loss_of = [&](const at::Tensor& batch) { return (batch.mm(first).relu().mm(second) - batch).square().mean(); };
+  const auto loss_of = [&](const at::Tensor& batch) {
+    return (batch.mm(first).relu().mm(second) - batch).square().mean();
+  };
   std::ostringstream losses;
   losses << std::hexfloat;
   for (int step = 0; step < 20; ++step) {
