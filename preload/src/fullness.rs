@@ -72,7 +72,7 @@ fn is_nearly_full(memory: Memory) -> bool {
 }
 
 /// Whether taking `bytes` would leave too little for kernels' code and stacks, which cannot
-/// overflow. The allocator leaves them as much.
+/// overflow. It is less than the allocator leaves, since libraries' own allocations overflow here.
 pub fn is_short_after(memory: Memory, bytes: usize) -> bool {
-    memory.free.saturating_sub(bytes) < (512 << 20).min(memory.total / 16)
+    memory.free.saturating_sub(bytes) < (192 << 20).min(memory.total / 16)
 }

@@ -162,7 +162,7 @@ impl Device {
         let room = pool.map_or(u64::MAX, |pool| self.memory.room(pool.budget()));
         let free = || self.memory_info().map_or(0, |memory| memory.free);
         request.block.bytes <= self.properties.total_bytes
-            && room > free().saturating_sub(overflow::headroom(&self.memory))
+            && room > free().saturating_sub(self.memory.headroom())
     }
 
     /// The bytes that have overflowed, and whether the device has room for them now.

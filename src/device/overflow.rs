@@ -19,7 +19,7 @@ use crate::memory::{IdleHostPages, Memory};
 use crate::options::Limit;
 use crate::order::Context;
 use crate::order::Streams;
-use crate::policy::tuning::{DEVICE_PER_HEADROOM, HEADROOM, TRIM_WAIT, UNUSABLE_TAIL};
+use crate::policy::tuning::{TRIM_WAIT, UNUSABLE_TAIL};
 use crate::policy::{Effort, Strategy};
 use crate::pools::{Pool, Pools};
 use crate::stats::{Gauge, HostFigure, Stats};
@@ -36,22 +36,17 @@ pub fn is_allowed(memory: &Memory, pool: &Pool, request: &Request) -> bool {
         && memory.host_pages().overflow_cap(pool.budget()) > 0
 }
 
-/// What a pool that may overflow leaves free on the device.
-pub fn headroom(memory: &Memory) -> u64 {
-    HEADROOM.min(memory.total_bytes() / DEVICE_PER_HEADROOM)
-}
-
 /// How much could come back from the host, once caches have made way. It makes no context.
 pub fn room_to_return(memory: &Memory, stats: &Stats) -> Option<u64> {
     let is_own = |context: &Arc<Context>| context.handle.device == memory.device().index;
     let context = memory.all_contexts().into_iter().find(|it| is_own(it) && it.is_alive())?;
-    let free = context.enter().and_then(|_entry| memory.driver().memory_info()).ok()?.free;
+    let free = context.enter().map(|_entry| memory.look_at_free_bytes()).ok()?;
     let [reserved, active, split] =
         [Gauge::ReservedBytes, Gauge::ActiveBytes, Gauge::InactiveSplitBytes]
             .map(|it| stats[it].current);
     let off_device = stats[HostFigure::OverflowBytes] + stats[HostFigure::AsleepBytes];
     let cached = (reserved + off_device).saturating_sub(active + split);
-    Some(free.saturating_sub(headroom(memory)).min(memory.budget().room()) + cached)
+    Some(free.saturating_sub(memory.headroom()).min(memory.budget().room()) + cached)
 }
 
 /// Says why a pool with `strategy` could not overflow, if it could not.

@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use super::draining;
 use super::sleep::Swapper;
 use super::trim::{self, Trim};
-use super::{draining, overflow};
 use crate::driver::Transfer;
 use crate::error::{Error, ErrorKind, Result};
 use crate::heap::Order;
@@ -83,7 +83,7 @@ fn swap_all(pools: &Pools, memory: &Memory, pool: &Pool, pass: Pass) -> Result<(
         check_room(memory, pool, left, 0).map_err(|cause| explained(&cause, pass, Size(left)))?;
     }
     for (heap, span, len) in extents {
-        let headroom = (pass == Pass::Overflowed).then(|| overflow::headroom(memory));
+        let headroom = (pass == Pass::Overflowed).then(|| memory.headroom());
         let checked = headroom.map_or(Ok(()), |headroom| check_room(memory, pool, len, headroom));
         let swapped = checked.and_then(|()| swap(&swapper, heap, span, pass));
         swapped.map_err(|cause| explained(&cause, pass, Size(left)))?;

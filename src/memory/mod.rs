@@ -30,6 +30,7 @@ use returns::{Batch, ReturnQueue};
 use crate::driver::{Driver, MemoryInfo, Place, sanitizer};
 use crate::error::{Error, ErrorKind, Result};
 use crate::order::{Context, Streams};
+use crate::policy::Headroom;
 use crate::range::Side;
 use crate::stats::{Book, Counter};
 use crate::sync::{Mutex, RwLock};
@@ -46,6 +47,7 @@ pub struct Memory {
     directory: Arc<Directory>,
     budget: Arc<Budget>,
     host_pages: HostPages,
+    headroom: Mutex<Headroom>,
     addresses: Mutex<AddressSpace>,
     access: Arc<Access>,
     returns: ReturnQueue,
@@ -113,6 +115,7 @@ impl Memory {
             directory,
             budget,
             addresses: Mutex::new(AddressSpace::new(total_bytes)),
+            headroom: Mutex::default(),
             returns: ReturnQueue::default(),
             remapping: RwLock::default(),
         }
@@ -137,6 +140,19 @@ impl Memory {
             return Ok(MemoryInfo { free: total.saturating_sub(self.budget.reserved()), total });
         }
         self.context()?.enter().and_then(|_entry| self.driver.memory_info())
+    }
+
+    /// What the driver says is free, or nothing if it cannot say. A context is entered.
+    pub fn look_at_free_bytes(&self) -> u64 {
+        let Ok(MemoryInfo { free, total }) = self.driver.memory_info() else { return 0 };
+        let outside = total.saturating_sub(free + self.budget.reserved());
+        self.headroom.lock().note_outside(outside);
+        free
+    }
+
+    /// What a pool that may overflow leaves free on the device.
+    pub fn headroom(&self) -> u64 {
+        self.headroom.lock().bytes(self.total_bytes)
     }
 
     /// The caller's context if it is on this device, else the primary one.

@@ -5,6 +5,7 @@
 
 mod fencing;
 mod growth;
+mod headroom;
 mod sizing;
 mod strategy;
 pub mod tuning;
@@ -12,6 +13,7 @@ mod waiting;
 
 pub use fencing::{FenceSchedule, is_worth_a_fence};
 pub use growth::{Growth, cache_bound, is_frugal, is_roomy};
+pub use headroom::Headroom;
 pub use sizing::{
     LARGEST_OVERSHOOT, PageRequest, is_round, pinned_segment_size, segment_size, shared_pinned_size,
 };

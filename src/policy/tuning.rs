@@ -128,10 +128,12 @@ pub const POLL_PAUSE: Duration = Duration::from_micros(50);
 
 // Host pages.
 
-/// A pool that may overflow leaves this much of the device to kernels' code and to libraries' own
-/// allocations, which cannot overflow. Starting cuBLAS and cuDNN takes about half of it...
-pub const HEADROOM: u64 = 512 * MIB;
-/// ...but it leaves no more than the device over this.
+/// What a pool that may overflow leaves of the device at first. Under PyTorch, cuBLAS and cuDNN take
+/// 164 MiB in the first forward pass, and 74 more in the first backward one.
+pub const HEADROOM_AT_FIRST: u64 = 352 * MIB;
+/// What it leaves once they have started, for kernels that are loaded later.
+pub const LEAST_HEADROOM: u64 = 128 * MIB;
+/// It never leaves more than 1/16 of the device.
 pub const DEVICE_PER_HEADROOM: u64 = 16;
 /// A driver may refuse the last pages that it calls free.
 pub const UNUSABLE_TAIL: u64 = 4 * MIB;

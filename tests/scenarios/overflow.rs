@@ -274,3 +274,16 @@ fn a_cache_counts_as_room_for_what_a_spike_has_left_on_the_host() {
     rig.gpu().wake(rig.gpu().default_pool().unwrap()).unwrap();
     assert_eq!(rig.gpu().overflow_and_room(), (0, true));
 }
+
+#[test]
+fn a_job_that_just_fits_stays_on_the_device_once_its_libraries_have_started() {
+    for (taken_by_others, may_overflow) in [(240 * MIB, false), (0, true), (2 * GIB, true)] {
+        let rig = Rig::of_size(16 * GIB, "overflow:1GiB");
+        rig.allocate(GIB, LEGACY);
+        let others = Rig::on(rig.sim.clone(), "strategy:direct");
+        others.allocate(taken_by_others, LEGACY);
+        rig.allocate(16 * GIB - rig.sim.held_bytes(0) - 200 * MIB, LEGACY);
+        assert_eq!(rig.sim.host_page_bytes() > 0, may_overflow, "{taken_by_others}");
+        assert!(16 * GIB - rig.sim.held_bytes(0) >= 200 * MIB);
+    }
+}

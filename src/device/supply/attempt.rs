@@ -166,8 +166,9 @@ impl<'a> Attempt<'a> {
     }
 
     pub fn free_bytes_now(&self) -> u64 {
-        let free = self.memory.driver().memory_info().map_or(0, |memory| memory.free);
-        free.saturating_sub(self.reach.headroom)
+        let free = self.memory.look_at_free_bytes();
+        // That look may have found the libraries started.
+        free.saturating_sub(self.reach.headroom.min(self.memory.headroom()))
     }
 
     pub fn room_under_limits(&self) -> u64 {

@@ -41,7 +41,7 @@ impl Reach {
     /// That of an ordinary attempt.
     pub fn of(memory: &Memory, pool: &Pool, request: &Request) -> Reach {
         let may_overflow = overflow::is_allowed(memory, pool, request);
-        let headroom = if may_overflow { overflow::headroom(memory) } else { 0 };
+        let headroom = if may_overflow { memory.headroom() } else { 0 };
         Reach { headroom, to_host: false }
     }
 }
