@@ -35,9 +35,10 @@ inline std::vector<PythonFrame> python_frames(const c10::GatheredContext &stack)
   return reinterpret_cast<const StackPrefix &>(stack).frames;
 }
 
-// A line for the out-of-memory message, or nothing if no stacks were recorded.
+// A line for the out-of-memory message, or nothing if stacks cannot be read.
 inline std::string name_holders(History &history, DeviceIndex device) {
-  if (!holder_namer || !history.enabled()) return "";
+  if (!holder_namer) return "";
+  if (!history.enabled()) return "\nTo see which lines hold memory, call torch.cuda.memory._record_memory_history() early.";
   // The stacks keep their code objects alive until the namer has read them.
   const std::vector<History::Live> blocks = history.live_on(device);
   std::map<std::vector<PythonFrame>, HeldByStack> by_frames;

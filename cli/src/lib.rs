@@ -1,8 +1,8 @@
-//! The parts of the `vralloc` command. This is a library only so that they can be fuzzed, and
+//! The parts of the `vralloc` command. This is a library only so that they can be tested and fuzzed, and
 //! nothing in it is stable.
 
 pub mod check;
-mod diagnosis;
+pub mod diagnosis;
 mod file;
 pub mod info;
 pub mod input;

@@ -24,6 +24,11 @@ enum Command {
     /// Show the driver, the devices and the options in force
     Info,
     /// Test vralloc on this machine's GPUs, in under a minute
+    ///
+    /// Each check compares every byte of its blocks, and passes only with evidence that its feature
+    /// really ran. They run in child processes, all GPUs at once and then the pairs. The work is the
+    /// driver's copies and fills: no kernel, framework, NCCL or RDMA is tested. VRALLOC_CONF is
+    /// ignored. Choose GPUs with CUDA_VISIBLE_DEVICES or HIP_VISIBLE_DEVICES.
     Check(check::Args),
 }
 

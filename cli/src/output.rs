@@ -5,9 +5,10 @@ use std::io::{self, ErrorKind, Write};
 use anyhow::{Context, Result};
 use tabwriter::TabWriter;
 
-/// Keeps a file's text from moving the cursor or breaking a table.
+/// Keeps a file's text from moving the cursor, breaking a table or reversing a line.
 pub fn printable(text: &str) -> String {
-    text.replace(char::is_control, "\u{fffd}")
+    let sets_direction = |c| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    text.replace(|c: char| c.is_control() || sets_direction(c), "\u{fffd}")
 }
 
 pub fn warn(text: &str) {

@@ -7,4 +7,4 @@ mod readers;
 
 pub use calls::calls;
 pub use options::options;
-pub use readers::{csv, pickle, recording, snapshot, xz};
+pub use readers::{csv, pickle, profiler, recording, snapshot, xz};

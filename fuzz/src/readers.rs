@@ -23,6 +23,11 @@ pub fn snapshot(data: &[u8]) -> bool {
     file(b"{", data.strip_prefix(b"{").unwrap_or(data))
 }
 
+pub fn profiler(data: &[u8]) -> bool {
+    const START: &[u8] = b"{\"schemaVersion\":";
+    file(START, data.strip_prefix(START).unwrap_or(data))
+}
+
 pub fn xz(data: &[u8]) -> bool {
     const MAGIC: &[u8] = b"\xfd7zXZ\0";
     file(MAGIC, data.strip_prefix(MAGIC).unwrap_or(data))

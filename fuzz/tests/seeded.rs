@@ -48,4 +48,4 @@ macro_rules! targets {
     )*};
 }
 
-targets!(calls options csv recording pickle snapshot xz);
+targets!(calls options csv recording pickle profiler snapshot xz);

@@ -135,11 +135,13 @@ impl Shortage {
         ]
     }
 
-    /// A limit that would have served the request, if the device has room for it.
-    pub(super) fn sufficient_limit(&self) -> Option<u64> {
-        let reserved = self.census.reserved;
-        (self.packed() <= reserved + self.room_on_device())
-            .then(|| reserved.saturating_add(in_pages(self.requested)))
+    /// A limit that would have served the request, if the device has room for it. A job seldom stops
+    /// growing at its first failed request, so it leaves room for more.
+    pub(super) fn roomier_limit(&self) -> Option<u64> {
+        let Census { reserved, limit, .. } = self.census;
+        let most = reserved + self.room_on_device();
+        let enough = reserved.saturating_add(in_pages(self.requested));
+        (self.packed() <= most).then(|| enough.max(limit.saturating_add(limit / 4).min(most)))
     }
 
     /// Whether more than this process's own context is outside vralloc.

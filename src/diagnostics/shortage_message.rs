@@ -38,9 +38,16 @@ pub fn shortage_message(shortage: &Shortage, names: TagNames<'_>, users: Vec<Gpu
     };
     text += &show_users(users);
     let holders = shortage.holders.iter().filter(|holder| holder.blocks > 0);
-    let holders: Vec<String> = holders.map(|holder| show_holder(holder, names)).collect();
-    if !holders.is_empty() {
+    if holders.clone().any(|holder| names(holder.tag).is_some()) {
+        let holders: Vec<String> = holders.map(|holder| show_holder(holder, names)).collect();
         let _ = write!(text, "\nLargest holders: {}.", holders.join("; "));
+    } else if let Some(all) = holders.max_by_key(|holder| holder.bytes) {
+        let _ = write!(
+            text,
+            "\nLive blocks: {}, of up to {}. To see whether they grow, record the job with the option record:FILE.",
+            all.blocks,
+            Size(all.largest)
+        );
     }
     let _ = write!(text, "\nNext: {step}.");
     if let Some(cap) = shortage.overflow_gib {
@@ -107,18 +114,21 @@ fn explanation(shortage: &Shortage) -> (String, String) {
 }
 
 fn explanation_of_limit(shortage: &Shortage) -> (String, String) {
-    let Census { pool, limit, live, .. } = shortage.census;
+    let Census { pool, limit, live, reserved, .. } = shortage.census;
     let whose = if pool.is_some() { "the pool's" } else { "the" };
     let mut cause = format!("that would pass {whose} limit of {}", Size(limit));
-    let mut step = "ask for less";
-    if live >= shortage.requested {
+    if live > 0 {
         let _ = write!(cause, ", of which live blocks take {}", Size(live));
-        step = LEAK_OR_LESS;
     }
-    match shortage.sufficient_limit() {
-        Some(enough) => {
-            (cause, format!("{step}, or raise {whose} limit to {} or more", Size(enough)))
-        }
+    // The sentence has to add up.
+    if reserved.saturating_add(shortage.requested) <= limit {
+        cause += ", since memory comes in whole pages";
+    } else if live.saturating_add(shortage.requested) <= limit {
+        let _ = write!(cause, " and {} more is held that cannot serve it", Size(reserved - live));
+    }
+    let step = if live >= shortage.requested { LEAK_OR_LESS } else { "ask for less" };
+    match shortage.roomier_limit() {
+        Some(roomier) => (cause, format!("{step}, or raise {whose} limit to {}", Size(roomier))),
         None => (cause, format!("{step}; the device has no room for a higher limit")),
     }
 }

@@ -66,7 +66,12 @@ fn the_limit_is_blamed_under_every_strategy() {
 #[test]
 fn a_limit_that_only_rounding_passes_is_still_the_cause() {
     let rig = Rig::gpu("limit:3MiB");
-    refused(&rig, rig.try_on(LEGACY, 2 * MIB + 1), Cause::Limit, "limit of 3.00 MiB");
+    refused(
+        &rig,
+        rig.try_on(LEGACY, 2 * MIB + 1),
+        Cause::Limit,
+        "3.00 MiB, since memory comes in whole pages",
+    );
 }
 
 #[test]
@@ -175,8 +180,8 @@ const LEAK: Situation = Situation {
     hole_mib: 6,
     block_mib: 4,
     cause: Cause::LiveBlocks,
-    said: &["look for a leak", "overflow:1GiB"],
-    unsaid: &["fragmentation", "limit"],
+    said: &["look for a leak", "overflow:1GiB", "record:FILE"],
+    unsaid: &["fragmentation", "limit", "untagged"],
 };
 
 const SITUATIONS: [Situation; 10] = [
@@ -186,7 +191,12 @@ const SITUATIONS: [Situation; 10] = [
         name: "a leak under a limit",
         options: "limit:512MiB",
         cause: Cause::Limit,
-        said: &["of which live blocks take 50", "look for a leak", "raise the limit to 51"],
+        said: &[
+            "of which live blocks take 50",
+            "and 6.00 MiB more is held",
+            "look for a leak",
+            "raise the limit to 640",
+        ],
         unsaid: &["fragmentation"],
         ..LEAK
     },

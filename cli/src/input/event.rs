@@ -57,6 +57,7 @@ pub struct Request {
     pub tag: Tag,
     /// What the driver had left, if the file says.
     pub device_free_bytes: Option<u64>,
+    pub device_total_bytes: Option<u64>,
     /// What the program's allocator held, if the file says.
     pub held_bytes: Option<u64>,
 }
@@ -67,6 +68,10 @@ pub struct Refusal {
     pub request: Request,
     pub calls_before: u64,
     pub live_bytes: u64,
+    /// The part of those that is older than the trace.
+    pub inherited_bytes: u64,
+    /// The most that had been live.
+    pub earlier_peak_bytes: u64,
     /// How many requests were refused before this one.
     pub earlier: u64,
     pub allocations_after: u64,

@@ -6,7 +6,9 @@
 mod csv;
 mod entry;
 mod event;
+mod foreign;
 mod near_hash;
+mod profiler;
 mod recording;
 pub mod snapshot;
 mod torch;
@@ -15,7 +17,7 @@ mod tracker;
 
 use std::io::{BufRead, BufReader, Cursor, Read, Seek, SeekFrom};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use flate2::bufread::MultiGzDecoder;
 use lzma_rust2::XzReader;
 use vralloc::trace::Header;
@@ -42,10 +44,15 @@ pub enum Input<R> {
 /// it reads `device`, or else the one that ran out of memory, or else the busiest GPU.
 pub fn open<R: Read + Seek>(mut file: R, device: Option<&str>) -> Result<Input<R>> {
     let length = file.seek(SeekFrom::End(0))?;
-    let (head, body) = from_start(&mut file)?;
-    refuse_foreign(&head)?;
+    let (head, mut body) = from_start(&mut file)?;
+    ensure!(!head.is_empty(), "the file is empty");
+    if let Some(advice) = foreign::by_magic(&head) {
+        bail!("this is {advice}");
+    }
     let text = head.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&head);
-    if text.trim_ascii_start().starts_with(b"{") {
+    let (mark_bytes, text) = (head.len() - text.len(), text.trim_ascii_start());
+    body.read_exact(&mut [0; 3][..mark_bytes])?;
+    if text.starts_with(b"{") && !profiler::is_trace(text) {
         ensure!(length <= MAX_LOADED_BYTES, TOO_LARGE);
         return Ok(Input::Snapshot(Box::new(snapshot::read(body, device)?)));
     }
@@ -54,8 +61,14 @@ pub fn open<R: Read + Seek>(mut file: R, device: Option<&str>) -> Result<Input<R
     } else if head.starts_with(&[torch::PICKLE_MAGIC]) {
         ensure!(length <= MAX_LOADED_BYTES, TOO_LARGE);
         torch::load(body, device)?
+    } else if profiler::is_trace(text) {
+        profiler::load(body, device)?
+    } else if torch::is_viewer_page(text) {
+        torch::load(&torch::pickle_in_page(body)?[..], device)?
     } else {
-        csv::survey(&head, body, device)?
+        let name_it =
+            |error| foreign::by_contents(&head).map_or(error, |it| anyhow!("this is {it}"));
+        csv::survey(csv::Layout::find(&head).map_err(name_it)?, body, device)?
     };
     Ok(Input::Trace(Box::new(Trace::new(file, source))))
 }
@@ -86,25 +99,6 @@ impl<R: Read> Read for Unpacked<R> {
             std::io::Error::other(format!("the {} data is damaged or cut short ({error})", self.1))
         })
     }
-}
-
-fn refuse_foreign(head: &[u8]) -> Result<()> {
-    const TWICE: &str = "packed twice; unpack it once";
-    const UTF_16: &str = "UTF-16 text; save it as UTF-8";
-    const FOREIGN: [(&[u8], &str); 7] = [
-        (GZIP_MAGIC, TWICE),
-        (XZ_MAGIC, TWICE),
-        (b"\x28\xb5\x2f\xfd", "zstd data; unpack it, or pack it with xz"),
-        (b"BZh", "bzip2 data; unpack it, or pack it with xz"),
-        (b"PK\x03\x04", "a zip archive or a workbook; unpack it, or save it as CSV"),
-        (b"\xff\xfe", UTF_16),
-        (b"\xfe\xff", UTF_16),
-    ];
-    ensure!(!head.is_empty(), "the file is empty");
-    if let Some((_, advice)) = FOREIGN.iter().find(|(magic, _)| head.starts_with(magic)) {
-        bail!("this is {advice}");
-    }
-    Ok(())
 }
 
 /// Picks the `wanted` device from `(name, bytes)` pairs, or else the one that `failed` for lack of

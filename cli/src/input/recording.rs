@@ -12,8 +12,12 @@ use super::trace::{Format, Survey};
 use super::tracker::{Gaps, MAX_LIVE_BLOCKS};
 use super::{Order, Request, choose_device};
 
+/// A recording is a whole number of these.
+const BLOCK_BYTES: u64 = 4096;
+
 pub fn survey(contents: impl Read, wanted: Option<&str>) -> Result<Survey> {
-    let reader = Reader::new(contents)?;
+    let mut counted = contents.take(u64::MAX);
+    let reader = Reader::new(&mut counted)?;
     let stopped_early = reader.header().stopped_early;
     let mut totals = HashMap::<DeviceId, u64>::new();
     let mut failed = None;
@@ -33,14 +37,13 @@ pub fn survey(contents: impl Read, wanted: Option<&str>) -> Result<Survey> {
     let failed = devices.iter().position(|&device| Some(device) == failed);
     let (chosen, note) = choose_device(&named, wanted, failed)?;
     let early = "The recording stopped before the program did, as on a full disk.";
+    let is_cut = !(u64::MAX - counted.limit()).is_multiple_of(BLOCK_BYTES);
+    let cut = is_cut.then(|| "The file is cut short, and is read up to the cut.".into());
     Ok(Survey {
-        format: Format::Recording(devices[chosen]),
-        gaps: Gaps::AllocationsAndFrees,
-        inherited: Vec::new(),
-        recorded_peak_held: None,
         device: Some(devices[chosen].to_string()),
-        stacks: HashMap::new(),
-        notes: note.into_iter().chain(stopped_early.then(|| early.into())).collect(),
+        devices: named.into_iter().map(|(name, _)| name).collect(),
+        notes: note.into_iter().chain(stopped_early.then(|| early.into())).chain(cut).collect(),
+        ..Survey::new(Format::Recording(devices[chosen]), Gaps::AllocationsAndFrees)
     })
 }
 

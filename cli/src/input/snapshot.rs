@@ -15,6 +15,8 @@ const MAX_WORDS: usize = 16;
 pub struct Snapshot {
     pub message: Option<String>,
     pub device: Device,
+    /// The names of all that it has.
+    pub devices: Vec<String>,
     pub notes: Vec<String>,
 }
 
@@ -22,12 +24,12 @@ pub fn read(contents: impl Read, wanted: Option<&str>) -> Result<Snapshot> {
     let mut bytes = Vec::new();
     contents.take(MAX_LOADED_BYTES + 1).read_to_end(&mut bytes)?;
     ensure!(bytes.len() as u64 <= MAX_LOADED_BYTES, TOO_LARGE);
-    let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
+    let json = &bytes;
 
     let preamble: Preamble = serde_json::from_slice(json).context("the JSON is not valid")?;
     ensure!(
         preamble.format.as_deref() == Some(FORMAT),
-        "the JSON is no vralloc snapshot: its `format` is not {FORMAT:?}"
+        "the JSON is no vralloc snapshot, since its `format` is not {FORMAT:?}, and no PyTorch profiler trace"
     );
     let version = preamble.version.context("the snapshot has no `version`")?;
     ensure!(
@@ -41,9 +43,10 @@ pub fn read(contents: impl Read, wanted: Option<&str>) -> Result<Snapshot> {
     let (chosen, note) = choose_device(&named.collect::<Vec<_>>(), wanted, failed)?;
     // Another device's failure would be taken for this one's.
     let message = message.filter(|_| failed.is_none_or(|failed| failed == chosen));
+    let names = devices.iter().map(|device| device.device.clone()).collect();
     let device = devices.swap_remove(chosen);
     check_sizes(&device)?;
-    Ok(Snapshot { message, device, notes: Vec::from_iter(note) })
+    Ok(Snapshot { message, device, devices: names, notes: Vec::from_iter(note) })
 }
 
 /// The first device that the message names, as in "out of memory on gpu:1: ...".

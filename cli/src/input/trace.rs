@@ -14,7 +14,7 @@ use super::{Event, Refusal, Stack, csv, from_start, recording};
 pub(super) enum Format {
     Csv(csv::Layout),
     Recording(DeviceId),
-    /// A pickle cannot be streamed, so its entries are kept.
+    /// A pickle or a profiler trace cannot be streamed, so its entries are kept.
     Loaded(Vec<Entry>),
 }
 
@@ -27,9 +27,32 @@ pub(super) struct Survey {
     pub recorded_peak_held: Option<u64>,
     /// As `--recorded-device` takes it. CSV files name none.
     pub device: Option<String>,
+    /// All that the file has.
+    pub devices: Vec<String>,
+    /// Its steps would show, so if it has none it lies within one.
+    pub shows_steps: bool,
+    /// What PyTorch held, for a snapshot with no history.
+    pub held_without_history: Option<u64>,
     /// By tag.
     pub stacks: HashMap<Arc<str>, Vec<Stack>>,
     pub notes: Vec<String>,
+}
+
+impl Survey {
+    pub fn new(format: Format, gaps: Gaps) -> Survey {
+        Survey {
+            format,
+            gaps,
+            inherited: Vec::new(),
+            recorded_peak_held: None,
+            device: None,
+            devices: Vec::new(),
+            shows_steps: false,
+            held_without_history: None,
+            stacks: HashMap::new(),
+            notes: Vec::new(),
+        }
+    }
 }
 
 pub struct Trace<R> {
@@ -60,14 +83,21 @@ impl<R: Read + Seek> Trace<R> {
             tracker.inherit(block.clone())?;
         }
         let mut accept = |entry| tracker.accept(entry);
+        let mut notes = Vec::new();
         match &self.survey.format {
-            Format::Csv(layout) => csv::read(layout, from_start(&mut self.file)?.1, accept)?,
+            Format::Csv(layout) => {
+                notes = csv::read(layout, from_start(&mut self.file)?.1, accept)?
+            }
             Format::Recording(device) => {
                 recording::read(from_start(&mut self.file)?.1, *device, accept)?;
             }
             Format::Loaded(entries) => entries.iter().cloned().try_for_each(&mut accept)?,
         }
-        self.pass_notes = tracker.notes();
+        self.pass_notes = [notes, tracker.notes()].concat();
+        if self.survey.recorded_peak_held.take_if(|held| *held < tracker.peak_bytes()).is_some() {
+            let note = "The file has more live than PyTorch held, so what it held is left out.";
+            self.survey.notes.push(note.into());
+        }
         self.refusal = tracker.refusal();
         Ok(())
     }
@@ -79,6 +109,20 @@ impl<R: Read + Seek> Trace<R> {
 
     pub fn device(&self) -> Option<&str> {
         self.survey.device.as_deref()
+    }
+
+    pub fn devices(&self) -> &[String] {
+        &self.survey.devices
+    }
+
+    /// Whether its steps would show, so that with none it lies within one.
+    pub fn shows_steps(&self) -> bool {
+        self.survey.shows_steps
+    }
+
+    /// What PyTorch held, if this is a snapshot with no history.
+    pub fn held_without_history(&self) -> Option<u64> {
+        self.survey.held_without_history
     }
 
     /// How many of the first calls stand for blocks that are older than the trace.

@@ -38,6 +38,8 @@ pub struct Tracker<'a> {
     /// Blocks allocated before the trace began.
     inherited: NearMap<Live>,
     live_bytes: u64,
+    peak_bytes: u64,
+    inherited_bytes: u64,
     spare_ids: Vec<BlockId>,
     streams: HashMap<StreamName, usize>,
     first_time: Option<u64>,
@@ -56,6 +58,8 @@ impl<'a> Tracker<'a> {
             live: NearMap::default(),
             inherited: NearMap::default(),
             live_bytes: 0,
+            peak_bytes: 0,
+            inherited_bytes: 0,
             spare_ids: Vec::new(),
             streams: HashMap::new(),
             first_time: None,
@@ -71,6 +75,7 @@ impl<'a> Tracker<'a> {
         if !self.inherited.contains_key(&allocation.key) {
             let key = allocation.key;
             let live = self.begin(allocation)?;
+            self.inherited_bytes += live.bytes;
             self.inherited.insert(key, live);
         }
         Ok(())
@@ -106,6 +111,8 @@ impl<'a> Tracker<'a> {
                     request,
                     calls_before: self.calls,
                     live_bytes: self.live_bytes,
+                    inherited_bytes: self.inherited_bytes,
+                    earlier_peak_bytes: self.peak_bytes,
                     earlier: self.refusal.as_ref().map_or(0, |last| last.earlier + 1),
                     allocations_after: 0,
                 });
@@ -114,6 +121,10 @@ impl<'a> Tracker<'a> {
             Call::Trim { keep_bytes } => self.emit(Action::Trim { keep_bytes }),
             Call::Step => self.emit(Action::Step),
         }
+    }
+
+    pub fn peak_bytes(&self) -> u64 {
+        self.peak_bytes
     }
 
     pub fn refusal(&self) -> Option<Refusal> {
@@ -162,6 +173,7 @@ impl<'a> Tracker<'a> {
             "{} live bytes is more than any device holds",
             self.live_bytes
         );
+        self.peak_bytes = self.peak_bytes.max(self.live_bytes);
         let count = self.live.len() + self.inherited.len();
         ensure!(count < MAX_LIVE_BLOCKS, "more than {MAX_LIVE_BLOCKS} blocks are live at once");
         self.refusal.iter_mut().for_each(|refusal| refusal.allocations_after += 1);
@@ -172,7 +184,9 @@ impl<'a> Tracker<'a> {
     }
 
     fn free(&mut self, key: u64, order: Order<StreamName>) -> Result<()> {
-        let live = self.live.remove(&key).or_else(|| self.inherited.remove(&key));
+        let live = self.live.remove(&key).or_else(|| {
+            self.inherited.remove(&key).inspect(|old| self.inherited_bytes -= old.bytes)
+        });
         let Some(Live { block, bytes, stream }) = live else {
             return self.not_live(key);
         };

@@ -5,7 +5,7 @@ use vralloc::stats::{Counter, HostFigure};
 use vralloc::units::Size;
 
 use super::{Outcome, Target, Trial};
-use crate::diagnosis::{Failure, Leaks, plural};
+use crate::diagnosis::{Failure, Growth, Trend, plural};
 use crate::output::printable;
 
 pub(super) struct Findings {
@@ -14,7 +14,7 @@ pub(super) struct Findings {
     pub recorded_peak_held: Option<u64>,
     pub notes: Vec<String>,
     pub failures: Vec<Failure>,
-    pub leaks: Option<Leaks>,
+    pub growth: Option<Growth>,
     /// Under the strategy that the options choose.
     pub main: Trial,
     pub others: Vec<Trial>,
@@ -32,6 +32,8 @@ const COUNTERS: [(Counter, &str, &str); 7] = [
 ];
 /// The first so many of [`COUNTERS`] are calls that manage memory.
 const MEMORY_CALLS: usize = 4;
+
+const MOST_LEAKS_SHOWN: usize = 10;
 
 const COLUMNS: [&str; 11] = [
     "Trace",
@@ -83,11 +85,16 @@ impl Findings {
             lines.extend(failure.facts().iter().map(|(label, text)| row(label, text)));
         }
         // Among several files, only those that leak are worth a paragraph.
-        if let Some(leaks) =
-            self.leaks.as_ref().filter(|leaks| source.is_empty() || !leaks.list.is_empty())
-        {
-            lines.extend([String::new(), format!("{source}{}", leaks.verdict)]);
-            lines.extend(leaks.list.iter().map(|leak| row(&leak.rate, &leak.holder.to_string())));
+        let is_worth_it = |it: &&Growth| source.is_empty() || it.trend() == Some(Trend::Leak);
+        if let Some(growth) = self.growth.as_ref().filter(is_worth_it) {
+            lines.extend([String::new(), format!("{source}{}", growth.verdict())]);
+            let all: Vec<_> = growth.list().collect();
+            let (shown, rest) = all.split_at(all.len().min(MOST_LEAKS_SHOWN));
+            lines.extend(shown.iter().map(|it| row(&growth.pace(it.rate), &it.holder.to_string())));
+            if !rest.is_empty() {
+                let pace = growth.pace(rest.iter().map(|it| it.rate).sum());
+                lines.push(row(&pace, &plural(rest.len() as u64, "more holder")));
+            }
         }
         lines
     }

@@ -61,6 +61,20 @@ pub fn quick(
     search(trace, &setup, replayed, Effort { attempts, margin })
 }
 
+/// If `replayed` ran out under its limit, a low one under which the trace completes on the simulator.
+pub fn enough(trace: &mut Trace, setup: &Setup, replayed: &Outcome) -> Result<Option<u64>> {
+    if replayed.failure.is_none() || replayed.limit_bytes.is_none() {
+        return Ok(None);
+    }
+    let setup = setup.silent_on_sim()?.without_limit()?;
+    let unlimited = attempt(trace, &setup, u64::MAX)?;
+    if let Some(limit) = quick(trace, &setup, &unlimited)? {
+        return Ok(Some(limit.bytes));
+    }
+    let held = unlimited.peak_held_bytes.next_multiple_of(GRANULE);
+    Ok(attempt(trace, &setup, held)?.failure.is_none().then_some(held))
+}
+
 fn attempt(trace: &mut Trace, setup: &Setup, limit: u64) -> Result<Outcome> {
     let activity = format!("trying {}", Size(limit.min(setup.target.memory())));
     Player::new(&setup.with_limit(limit)?.without_overflow()?)?.time(

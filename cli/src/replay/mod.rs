@@ -15,7 +15,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use vralloc::options::Strategy;
 
-use crate::diagnosis::{Extent, Failure, Leaks};
+use crate::diagnosis::{Extent, Failure, Growth};
 use crate::file;
 use crate::output;
 use findings::Findings;
@@ -33,8 +33,8 @@ pub(crate) const STRATEGIES: [Strategy; 4] =
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// vralloc recordings, PyTorch snapshot pickles, RMM logs or `op,id,bytes` tables; each may
-    /// be packed with xz or gzip
+    /// vralloc recordings, PyTorch snapshots or profiler traces, RMM logs or `op,id,bytes` tables;
+    /// each may be packed with xz or gzip
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
 
@@ -116,11 +116,15 @@ fn examine(path: &Path, setup: &Setup, args: &Args) -> Result<Findings> {
         }
     }
     // JSON has no keys for these, so it is spared the pass that they take.
-    let leaks = (!args.json).then(|| Leaks::find(&mut trace, &extent)).transpose()?;
-    let failures = leaks.as_ref().map(|leaks| Failure::all(&trace, &extent, leaks, &main.outcome));
+    let growth = (!args.json).then(|| Growth::find(&mut trace, &extent)).transpose()?;
+    let mut failures = Vec::new();
+    if let Some(growth) = &growth {
+        let enough = limit::enough(&mut trace, &setup, &main.outcome)?;
+        failures = Failure::all(&trace, &extent, growth, &main.outcome, enough);
+    }
     Ok(Findings {
-        failures: failures.unwrap_or_default(),
-        leaks,
+        failures,
+        growth,
         file: path.display().to_string(),
         target: setup.target.clone(),
         recorded_peak_held: trace.source().recorded_peak_held(),

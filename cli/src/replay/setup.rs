@@ -18,7 +18,8 @@ pub struct SetupArgs {
     #[arg(long, value_name = "NAME:VALUE,...")]
     options: Vec<String>,
 
-    /// The most memory to hold: a size (20GiB), or a multiple of the peak of live bytes (1.02x)
+    /// The most memory to hold: a size (20GiB), a multiple of the peak of live bytes (1.02x), or a
+    /// share of the device (0.9)
     #[arg(long)]
     limit: Option<LimitChoice>,
 

@@ -18,10 +18,10 @@ use crate::input::snapshot::Snapshot;
 use anyhow::{Context, Result, ensure};
 use vralloc::diagnostics::snapshot_format::State;
 
-use crate::diagnosis::{Extent, Failure, Holder, Leaks};
+use crate::diagnosis::{Extent, Failure, Growth, Holder, Trend};
 use crate::file::{self, Opened, Trace};
 use crate::output;
-use crate::replay::{Setup, SetupArgs, Target};
+use crate::replay::{Setup, SetupArgs, Target, limit};
 
 use moments::Moment;
 use page::{Report, Subject};
@@ -29,6 +29,10 @@ use tally::Histogram;
 
 pub use holders::Holders;
 pub use map::Map;
+
+/// Each device takes a reading of its own, so only a file of up to this size gets a switch.
+const MOST_BYTES_FOR_ALL_DEVICES: u64 = 64 << 20;
+const MOST_DEVICES: usize = 16;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -67,22 +71,41 @@ fn draft_of(output: &Path, input: &Path) -> Result<tempfile::NamedTempFile> {
 }
 
 fn examine(args: &Args, setup: &Setup) -> Result<Report> {
-    let file = args.file.file_name().unwrap_or_default().to_string_lossy().into_owned();
-    let (mut report, warning) = match file::open(&args.file, args.setup.recorded_device.as_deref())?
-    {
-        Opened::Trace(trace) => (of_trace(file, trace, setup)?, setup.warning()),
-        Opened::Snapshot(snapshot) => {
-            let flags = args.setup.replay_flags().join(", ");
-            let warning =
-                format!("A snapshot is drawn as it is, with no replay. Ignored: {flags}.");
-            (of_snapshot(file, *snapshot), (!flags.is_empty()).then_some(warning))
-        }
+    let wanted = args.setup.recorded_device.as_deref();
+    let (mut report, mut devices) = of_device(args, setup, wanted)?;
+    devices.retain(|device| Some(device) != report.device.as_ref());
+    if wanted.is_none() && fs::metadata(&args.file)?.len() <= MOST_BYTES_FOR_ALL_DEVICES {
+        // One that allocated nothing has no report.
+        let setup = setup.silent_on_sim()?;
+        let other = |device: &String| Some(of_device(args, &setup, Some(device)).ok()?.0);
+        report.others = devices.iter().take(MOST_DEVICES).filter_map(other).collect();
+    }
+    let flags = args.setup.replay_flags().join(", ");
+    let warning = match report.subject {
+        Subject::Trace { .. } => setup.warning(),
+        Subject::Snapshot { .. } => (!flags.is_empty())
+            .then(|| format!("A snapshot is drawn as it is, with no replay. Ignored: {flags}.")),
     };
     report.notes.extend(warning.inspect(|text| output::warn(text)));
     Ok(report)
 }
 
-fn of_snapshot(file: String, Snapshot { message, device, notes }: Snapshot) -> Report {
+/// Also gives the names of all the file's devices.
+fn of_device(args: &Args, setup: &Setup, device: Option<&str>) -> Result<(Report, Vec<String>)> {
+    let file = args.file.file_name().unwrap_or_default().to_string_lossy().into_owned();
+    Ok(match file::open(&args.file, device)? {
+        Opened::Trace(trace) => {
+            let devices = trace.source().devices().to_vec();
+            (of_trace(file, trace, setup)?, devices)
+        }
+        Opened::Snapshot(snapshot) => {
+            let devices = snapshot.devices.clone();
+            (of_snapshot(file, *snapshot), devices)
+        }
+    })
+}
+
+fn of_snapshot(file: String, Snapshot { message, device, notes, .. }: Snapshot) -> Report {
     let (mut holders, mut sizes) = (Holders::default(), Histogram::default());
     for block in device.blocks().filter(|block| block.state == State::Live) {
         sizes.add(block.requested(), block.requested());
@@ -90,6 +113,7 @@ fn of_snapshot(file: String, Snapshot { message, device, notes }: Snapshot) -> R
     Report {
         file,
         notes,
+        others: Vec::new(),
         moments: vec![Moment::only(Map::of_snapshot(&device, &mut holders))],
         holders: holders.into_rows(|_| Vec::new()),
         device: Some(device.device),
@@ -102,15 +126,16 @@ fn of_trace(file: String, mut trace: Trace, setup: &Setup) -> Result<Report> {
     let setup = setup.for_trace(&extent)?;
     let (history, outcome) = history::replay(&mut trace, &setup, &extent)?;
     let outlook = outlook::claims(&mut trace, &setup, &extent, &outcome)?;
-    let leaks = Leaks::find(&mut trace, &extent)?;
-    let failures = Failure::all(&trace, &extent, &leaks, &outcome);
+    let growth = Growth::find(&mut trace, &extent)?;
+    let enough = limit::enough(&mut trace, &setup, &outcome)?;
+    let failures = Failure::all(&trace, &extent, &growth, &outcome, enough);
 
     let mut holders = Holders::default();
     let calls = moments::choose(
         &history,
         &extent,
         trace.source().inherited_calls(),
-        failures.iter().map(Failure::calls_before),
+        failures.iter().filter_map(Failure::calls_before),
     );
     let moments = moments::map(&mut trace, &setup.silent_on_sim()?, &calls, &mut holders)?;
     let with_asker = |failure: Failure| {
@@ -119,8 +144,11 @@ fn of_trace(file: String, mut trace: Trace, setup: &Setup) -> Result<Report> {
     };
     let subject = Subject::Trace {
         failures: failures.into_iter().map(with_asker).collect(),
-        leak_verdict: leaks.verdict,
-        leaks: leaks.list.into_iter().map(|leak| (holders.place(leak.holder), leak.rate)).collect(),
+        leak_verdict: growth.verdict(),
+        is_leaking: growth.trend() == Some(Trend::Leak),
+        leaks: growth.list().map(|it| (holders.place(it.holder.clone()), it.rate)).collect(),
+        rate_unit: growth.unit(),
+        held_without_history: trace.source().held_without_history(),
         outlook,
         history: Box::new(history),
     };
@@ -129,6 +157,7 @@ fn of_trace(file: String, mut trace: Trace, setup: &Setup) -> Result<Report> {
         file,
         device: source.device().map(str::to_owned),
         notes: source.notes(),
+        others: Vec::new(),
         holders: holders.into_rows(|tag| source.stacks(tag).to_vec()),
         moments,
         subject,

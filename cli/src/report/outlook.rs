@@ -40,6 +40,10 @@ pub fn claims(
         );
         return Ok(vec![Claim { text, caveats: Vec::new() }]);
     }
+    if trace.source().held_without_history().is_some() {
+        let text = "A snapshot with no history does not show the job's peak, so it cannot tell.";
+        return Ok(vec![Claim { text: text.into(), caveats: Vec::new() }]);
+    }
     let smallest = limit::quick(trace, &setup, unlimited)?;
     let needed = smallest.map_or(unlimited.peak_held_bytes, |limit| limit.bytes);
     // The replay leaves a refused request out, but a job that it stopped cannot do without it.
@@ -64,7 +68,10 @@ fn fit(needed: u64, was_cut_short: bool) -> Claim {
         Size(CONTEXT_BYTES)
     )];
     let need = if was_cut_short {
-        caveats.insert(0, "The trace ends at the failure. The rest of the job may need more, and a leak fills any card.".to_owned());
+        caveats.insert(
+            0,
+            "The trace ends at the failure. The rest of the job may need more.".to_owned(),
+        );
         format!("To get past the failed request the job needs {}", Size(needed))
     } else {
         format!("On vralloc the trace completes in {}", Size(needed))

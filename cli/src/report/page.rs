@@ -33,6 +33,8 @@ pub struct Report {
     pub file: String,
     pub device: Option<String>,
     pub notes: Vec<String>,
+    /// The reports of the file's other devices, to which the page can switch.
+    pub others: Vec<Report>,
     pub holders: Vec<holders::Row>,
     /// In order, and never empty.
     pub moments: Vec<Moment>,
@@ -52,8 +54,12 @@ pub enum Subject {
         /// Each with the place of its asker among the holders.
         failures: Vec<(Failure, Option<usize>)>,
         leak_verdict: String,
-        /// Each holder's place and its rate.
-        leaks: Vec<(usize, String)>,
+        /// Whether `leaks` are known to be such.
+        is_leaking: bool,
+        /// Each growing holder's place and its bytes for each `rate_unit`.
+        leaks: Vec<(usize, f64)>,
+        rate_unit: &'static str,
+        held_without_history: Option<u64>,
         outlook: Vec<Claim>,
         history: Box<History>,
     },

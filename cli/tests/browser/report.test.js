@@ -95,7 +95,7 @@ test("a holder opens into its stack, and the map and the holders follow each oth
 
 test("a leak is named, and the holders and the map follow the moment", () =>
   withReport([leakyJob()], async (page) => {
-    assert.match(await page.innerText("#happened"), /outputs keeps growing/);
+    assert.match(await page.innerText("#happened"), /keeps growing:\s+outputs/);
     assert.match(await page.innerText("#leaks tbody"), /^\s*outputs\s+50\.00 MiB a step\s*$/);
     assert.match(await page.innerText("#growth tbody"), /^\s*outputs\s+1\.90 GiB\s+50\.00 MiB a step\s*$/);
     assert.match(await page.innerText("#holders tbody"), /^\s*warm-up/);
@@ -126,7 +126,7 @@ test("the keyboard reaches moments, zoom, holders, blocks and bars", () =>
     await press(page, "#map", "Home", "ArrowRight", "Enter");
     assert.equal(await page.innerText("#block bdi"), await page.innerText("#holders .picked bdi"));
     await press(page, "#from", "Home", "ArrowRight");
-    assert.match(await page.innerText("#growth"), /projection\.0\s+40\.00 MiB/);
+    assert.match(await page.innerText("#growth"), /projection\.0\s+40\.00 MiB\s+–/);
     assert.match(await page.innerText("#span"), /includes working memory/);
     await press(page, "#sizes", "End");
     assert.match(await page.innerText("#sizes .u-legend"), /up to 4 GiB[^]*1, 4\.00 GiB/);
@@ -141,6 +141,35 @@ test("at 390 px nothing spills over, and names are whole", () =>
     const cell = await page.locator("#holders td").first().boundingBox();
     assert.ok(name.width > 150 && name.x + name.width <= cell.x + cell.width + 1 && name.height > 30);
   }));
+
+test("opening a holder leaves it in place, and the map is never all faded", () =>
+  withReport([leakyJob()], async (page) => {
+    assert.match(await page.innerText("#map-key"), /live, in its holder's colour\s+live, of a smaller holder/);
+    const lit = await pixels(page, "#map", "holder-0");
+    await page.setViewportSize({ width: 1280, height: 500 });
+    const button = page.locator("#growth button").first();
+    await button.scrollIntoViewIfNeeded();
+    const { y } = await button.boundingBox();
+    await button.click();
+    await drawn(page);
+    assert.ok(Math.abs((await button.boundingBox()).y - y) < 1.5);
+    assert.equal(await pixels(page, "#map", "holder-0"), lit);
+    assert.match(await page.innerText("#map-key"), /no block large enough/);
+  }));
+
+test("every leak is listed, and a long or reversed tag spoils nothing", () => {
+  const tag = (line) => `\u202e${"long name ".repeat(45)}${line}`;
+  const step = (number) => Array.from({ length: 14 }, (_, line) => `alloc,${100 * number + line},${MIB},${tag(line)}\n`).join("");
+  const trace = saved("many.csv", `op,id,bytes,tag\n${Array.from({ length: 12 }, (_, number) => `${step(number)}step\n`).join("")}`);
+  return withReport(["--limit", "0.5x", trace], async (page) => {
+    await page.setViewportSize({ width: 390, height: 800 });
+    assert.match(await page.innerText("#leaks"), /all others \(4\)\s+4\.00 MiB a step/);
+    assert.doesNotMatch(await page.innerText("#happened"), /\u202e/);
+    assert.ok((await page.locator("#leaks button").first().boundingBox()).height < 70);
+    await press(page, "#moment", "End");
+    assert.match(await page.innerText("#now"), /ran out of memory here, so this is its last moment/);
+  });
+});
 
 test("after Back the controls agree with the drawings", () =>
   withReport([PICKLE], async (page) => {
@@ -193,6 +222,9 @@ test("a snapshot of two devices draws the one that failed", () =>
   withReport([inRepository("cli/tests/data/two-devices.json")], async (page) => {
     assert.match(await page.innerText("body"), /snapshot of gpu:1[^]*out of memory on gpu:1[^]*student/);
     assert.doesNotMatch(await page.innerText("body"), /teacher|Efficiency/);
+    await page.click("#devices a:not([aria-current])");
+    await page.waitForSelector("#holders :text('teacher')");
+    assert.match(await page.innerText("#subtitle"), /snapshot of gpu:0/);
   }));
 
 test("tags and names stay text", async () => {

@@ -38,6 +38,7 @@ fn tables_as_people_save_them_read_alike() {
         CLEAN.replace(',', " , "),
         CLEAN.replace("4096", "\"4096\""),
         CLEAN.replace("4096", "4096.0"),
+        CLEAN.replace("4096", "4.096E+03"),
         CLEAN.replace("step,,", "# a comment\nstep\nop,id,bytes"),
         CLEAN.to_uppercase(),
         CLEAN.trim_end().to_owned(),
@@ -55,7 +56,7 @@ fn a_bad_row_is_named_by_its_line() {
     let rows = [
         ("alloc,9,big", "`bytes` is \"big\""),
         ("alloc,9,-4", "`bytes` is \"-4\""),
-        ("alloc,9,1.23E+11", "`bytes` is \"1.23E+11\""),
+        ("alloc,9,1.234E+1", "`bytes` is \"1.234E+1\""),
         ("alloc,9,4.096", "`bytes` is \"4.096\""),
         ("alloc,9,4,096", "the row has 4 fields"),
         ("alloc,9", "`bytes` is missing"),
@@ -87,6 +88,91 @@ fn other_files_are_refused_by_name() {
     assert_refused("{\"format\": \"vralloc-snapshot\", \"version\": 2}", "format version 2");
     let packed = fs::read(repository("bench/traces/gnn_train.csv.xz")).unwrap();
     assert_refused(&packed[..packed.len() / 2], "the xz data is damaged or cut short");
+}
+
+#[test]
+fn other_tools_files_are_named_with_what_to_record() {
+    let files: [(&[u8], &str, &str); 7] = [
+        (
+            b"[[1798779822286828, 1798779822287015], [[0, 256]]]",
+            "memory timeline",
+            "export_chrome_trace",
+        ),
+        (
+            b"<html>\n<head><title>GPU Memory Timeline HTML</title>",
+            "memory timeline",
+            "_dump_snapshot",
+        ),
+        (b"\n\x04\x08\x01\x10\x02\n\x04\x08\x03", "JAX memory profile", "vralloc run --jax"),
+        (
+            b"[ 4242][14:03:59:000125][info  ] ----- RMM LOG BEGIN",
+            "RMM's debug log",
+            "enable_logging",
+        ),
+        (
+            b"[ 4242][14:03:59:000125][error ] [A][Stream 0x1][Upstream 8B]",
+            "RMM's debug log",
+            "enable_logging",
+        ),
+        (b"timestamp, memory.used [MiB]\n", "nvidia-smi", "record:run.vrec"),
+        (b"{\"traceEvents\": []}", "no GPU memory events", "profile_memory=True"),
+    ];
+    for (file, name, advice) in files {
+        assert_refused(file, name);
+        assert_refused(file, advice);
+    }
+}
+
+#[test]
+fn a_rounded_size_is_read_with_a_note() {
+    let table = read("op,id,bytes\nalloc,1,1.23E+11\n");
+    assert_eq!(table.live_bytes().0, 123_000_000_000);
+    assert_has(&table.notes, "may have been rounded");
+}
+
+#[test]
+fn a_quoted_tag_may_have_lines_but_a_stray_quote_takes_no_rows() {
+    let table = "op,id,bytes,tag\nalloc,1,8,\"first\nsecond\"\nfree,1\n";
+    for end in ["\n", "\r\n", "\r"] {
+        let actions = read(table.replace('\n', end)).actions();
+        assert!(
+            matches!(&actions[1..], [Action::Allocate { tag: Some(tag), .. }, _] if &**tag == "first\nsecond")
+        );
+    }
+    assert_refused(
+        "op,id,bytes,tag\nalloc,1,8,\"a\nalloc,2,8,b\"\n",
+        "line 2: a quote is not closed",
+    );
+}
+
+#[test]
+fn a_log_cut_at_any_byte_is_read_up_to_the_cut() {
+    let table =
+        (0..1000).fold("op,id,bytes\n".to_owned(), |rows, id| rows + &format!("alloc,{id},8\n"));
+    for log in [fs::read_to_string(data("rmm.csv")).unwrap(), table] {
+        let mut noted = 0;
+        for cut in 5000..5200 {
+            let (whole, found) =
+                (read(&log[..=log[..cut].rfind('\n').unwrap()]), read(&log[..cut]));
+            assert!(found.events.starts_with(&whole.events));
+            assert!(!found.notes.contains("is cut short") || found.events == whole.events);
+            noted += usize::from(found.notes.contains("is cut short"));
+        }
+        assert!(noted > 100);
+    }
+}
+
+#[test]
+fn rmm_times_may_be_counts_or_have_dates() {
+    for times in [
+        ["1700000000.25", "1700000001"],
+        ["1700000000250", "1700000001000"],
+        ["1700000000250000000", "1700000001000000000"],
+        ["2024-05-01 10:00:00.25", "2024-05-01T10:00:01"],
+    ] {
+        let rows = format!("1,{},allocate,0x10,1,0\n1,{},free,0x10,1,0\n", times[0], times[1]);
+        assert_eq!(read(format!("{RMM_HEADER}{rows}")).events[2].time, 750_000_000, "{times:?}");
+    }
 }
 
 #[test]

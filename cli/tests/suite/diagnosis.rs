@@ -45,7 +45,7 @@ fn a_job_that_really_crashed_is_told_the_line_that_leaks() {
     assert_has(&out, "ran out of memory on gpu:0 when it asked for 128.00 MiB");
     assert_has(&out, "backward or C++ after crash.py:22 train");
     assert_has(&out, "Find what keeps the memory of crash.py:25 train");
-    assert!(out.ends_with("a step.\n  32.00 MiB a step  crash.py:25 train\n"), "{out}");
+    assert!(out.ends_with("to fill.\n  32.00 MiB a step  crash.py:25 train\n"), "{out}");
 }
 
 #[test]
@@ -55,9 +55,10 @@ fn what_stops_growing_is_no_leak() {
         kept(step, MIB, "queue")
             + &if step > 2 { format!("free,{}\n", 97 + step) } else { String::new() }
     };
-    for table in [job(40, |_| String::new()), job(40, cache), job(40, queue)] {
+    for table in [job(40, |_| String::new()), job(40, queue)] {
         assert_has(&replay(table, &[]).out, "No holder keeps growing from step to step");
     }
+    assert_has(&replay(job(29, cache), &[]).out, "cache filled up to 24.00 MiB and levelled off");
     assert_has(&replay(job(3, cache), &[]).out, "too short to show a leak");
     for name in ["torch-whole", "torch-midrun", "torch-ring", "torch-bare"] {
         let out = replay(std::fs::read(data(&format!("{name}.pickle.xz"))).unwrap(), &[]).out;
@@ -86,6 +87,116 @@ fn the_next_step_suits_the_failure() {
         }
         assert_eq!(ran.out.contains("a cap"), free > asked);
     }
+}
+
+const MODEL: &[&str] = &["/venv/site-packages/torch/nn/modules/module.py", "/job/train.py"];
+
+/// `steps` calls of a model of 1000 MiB, with 500 MiB of activations and what `kept_mib` says. Then a
+/// call that has 500 MiB, and is refused `asked` more with that much `unused` and `free`.
+fn crash(
+    steps: u64,
+    kept_mib: impl Fn(u64) -> u64,
+    [activations, asked, unused, free]: [u64; 4],
+) -> String {
+    let in_model = |action, key, mib| {
+        let mut entry = entry(action, key, mib, MODEL);
+        entry["frames"][0]["name"] = json!("_call_impl");
+        entry
+    };
+    let mut entries = vec![entry("alloc", 1, 1000, &["/job/model.py"])];
+    for step in 0..steps {
+        entries.extend((10..60).map(|key| in_model("alloc", key, 10)));
+        entries
+            .extend([entry("alloc", 2, 1, &["/job/loss.py"]), entry("free_requested", 2, 1, &[])]);
+        let kept = Some(kept_mib(step)).filter(|&mib| mib > 0);
+        entries.extend(kept.map(|mib| entry("alloc", 1000 + step, mib, &["/job/keep.py"])));
+        entries.extend((10..60).map(|key| entry("free_requested", key, 10, &[])));
+    }
+    entries.extend((0..activations / 10).map(|key| in_model("alloc", 10 + key, 10)));
+    entries.push(in_model("oom", 0, asked));
+    entries.last_mut().unwrap()["device_free"] = json!(free * MIB);
+    let held = 1000 + activations + (0..steps).map(kept_mib).sum::<u64>() + unused;
+    let segments = json!([{"address": 1, "total_size": held * MIB}]);
+    replay(pickled(&json!({"segments": segments, "device_traces": [entries]})), &[]).out
+}
+
+#[test]
+fn each_cause_is_told_from_the_others() {
+    let cache = |step| if step < 20 { 50 } else { 0 };
+    let cases = [
+        (crash(0, |_| 0, [900, 10, 40, 4]), "one step does not fit", "overflow:1GiB"),
+        (
+            crash(30, |_| 0, [900, 10, 0, 4]),
+            "A passing spike: the job needed 1.87 GiB here, and 1.47",
+            "overflow:1GiB",
+        ),
+        (
+            crash(30, |_| 50, [490, 10, 0, 4]),
+            "A leak.",
+            "keep.py:40 run, which grows by 50.00 MiB a step",
+        ),
+        (
+            crash(30, cache, [510, 10, 0, 4]),
+            "A cache that has levelled off takes 950.00 MiB",
+            "Make that cache",
+        ),
+        (
+            crash(30, |_| 0, [400, 100, 300, 4]),
+            "Fragmentation: PyTorch held 300.00 MiB",
+            "VRALLOC_TORCH=1",
+        ),
+        (crash(30, |_| 0, [600, 10, 0, 9000]), "a cap on the process", "Raise the cap to 1.76 GiB"),
+        (crash(30, |_| 0, [100, 10, 0, 4]), "Another process", "nvidia-smi"),
+    ];
+    for (number, (out, cause, advice)) in cases.iter().enumerate() {
+        let line = |label| out.lines().find(|line| line.trim_start().starts_with(label)).unwrap();
+        assert_has(line("Cause"), cause);
+        assert_has(line("Next step"), advice);
+        assert_eq!(out.contains("grows by"), number == 2, "{out}");
+    }
+}
+
+#[test]
+fn a_log_with_no_steps_is_not_guessed_at() {
+    let rows: String = (1..50).map(|key| format!("allocate,{key},{MIB}\n")).collect();
+    let out = replay(format!("Action,Pointer,Size\n{rows}allocate failure,0,{MIB}\n"), &[]).out;
+    assert_has(&out, "Cannot tell from this file: it shows no steps");
+    assert!(!out.contains("leak"), "{out}");
+}
+
+#[test]
+fn the_remedies_for_a_failed_replay_work() {
+    let pickle = std::fs::read(data("torch-whole.pickle.xz")).unwrap();
+    let out = replay(&pickle, &["--limit=0.8x"]).out;
+    let after = |flag: &str| out.split_once(flag).unwrap().1.split(['.', ',']).next().unwrap();
+    assert_eq!(replay(&pickle, &["--limit", after("with --limit ")]).status, 0);
+    let overflowed =
+        replay(&pickle, &["--json", "--limit=0.8x", "--options", after("with --options ")]);
+    let figures: serde_json::Value = serde_json::from_str(&overflowed.out).unwrap();
+    let said: f64 =
+        out.split_once("about ").unwrap().1.split_once(" GiB").unwrap().0.parse().unwrap();
+    let ratio = said * (1024 * MIB) as f64 / figures["peak_overflow_bytes"].as_f64().unwrap();
+    assert!(overflowed.status == 0 && (ratio - 1.0).abs() < 0.1, "{ratio}");
+}
+
+#[test]
+fn a_snapshot_with_no_history_shows_what_was_held_and_what_to_record() {
+    let out = replay(std::fs::read(data("torch-bare.pickle.xz")).unwrap(), &[]).out;
+    for part in [
+        "Cannot tell from this file whether memory ran out",
+        "PyTorch held 1.54 GiB",
+        "_record_memory_history()",
+    ] {
+        assert_has(&out, part);
+    }
+}
+
+#[test]
+fn leaks_beyond_the_tenth_are_counted() {
+    let leaks = |step: u64| {
+        (0..13).map(|line| kept(100 * step + line, MIB, &format!("line {line}"))).collect()
+    };
+    assert!(replay(job(20, leaks), &[]).out.ends_with("  3.00 MiB a step  3 more holders\n"));
 }
 
 #[test]

@@ -9,6 +9,8 @@ mod diagnosis;
 mod info;
 mod made_up;
 mod pickle;
+mod population;
+mod profiler;
 mod recording;
 mod replay;
 mod report;

@@ -2,6 +2,7 @@
 
 use std::io::Write;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use flate2::write::GzEncoder;
 use serde_json::{Value, json};
 use vralloc::units::MIB;
@@ -68,6 +69,27 @@ fn a_bare_list_of_segments_is_a_snapshot_packed_or_not() {
     assert_eq!(read([gzip(&bare[..9]), gzip(&bare[9..])].concat()), read(&bare));
     assert_refused(&gzip(&bare)[..30], "the gzip data is damaged or cut short");
     assert_refused(gzip(&gzip(&bare)), "packed twice");
+}
+
+#[test]
+fn the_page_of_pytorchs_viewer_is_read_as_its_snapshot() {
+    let pickle = history(&[entry("alloc", 1, 3, &["train.py"])]);
+    let files = json!([{"name": "snapshot.pickle", "base64": BASE64_STANDARD.encode(&pickle)}]);
+    let page = format!(
+        "\n<!DOCTYPE html>\n<script type=\"module\">\nconst local_files = {files}\n</script>"
+    );
+    assert_eq!(read(&page), read(&pickle));
+    assert_refused(&page[..page.len() - 31], "damaged or cut short");
+}
+
+#[test]
+fn what_was_held_is_left_out_if_more_was_live() {
+    let segments = json!([{"address": 1, "total_size": MIB}]);
+    let file = read(pickled(
+        &json!({"segments": segments, "device_traces": [[entry("alloc", 1, 9, &[])]]}),
+    ));
+    assert_eq!(file.recorded_peak_held, None);
+    assert_has(&file.notes, "more live than PyTorch held");
 }
 
 #[test]

@@ -34,7 +34,7 @@ def test_running_out_of_memory_names_the_users_lines_that_hold_most(stacks):
     torch.cuda.memory._record_memory_history(None)
     with pytest.raises(torch.OutOfMemoryError) as failure:
         mebibytes(200)
-    assert "hold most" not in str(failure.value)
+    assert "hold most" not in str(failure.value) and "_record_memory_history()" in str(failure.value)
 
 
 def test_a_dumped_snapshot_has_stacks_and_opens_in_the_viewer(tmp_path):

@@ -21,7 +21,8 @@ pub fn entry(row: &Row, clock: &mut Clock) -> Result<Option<Entry>> {
     if !(is_free || is_refusal || row.says("allocate")) {
         bail!(row.complaint(Column::Action, "allocate, free or allocate failure"));
     }
-    let read_time = || row.parse(Column::Time, "a time such as 14:03:59.000125", time_of_day);
+    let read_time =
+        || row.parse(Column::Time, "a time such as 14:03:59.000125, or seconds", time_of_day);
     let time = row.has(Column::Time).then(read_time).transpose()?;
     let block = block(row)?;
     let call = if is_refusal {
@@ -42,7 +43,7 @@ fn block(row: &Row) -> Result<Allocation> {
     let stream = row.has(Column::Stream).then(|| row.pointer(Column::Stream));
     Ok(Allocation {
         key: row.pointer(Column::Block)?,
-        bytes: row.number(Column::Bytes)?,
+        bytes: row.size()?,
         stream: StreamName::new(stream.unwrap_or(Ok(0))?, thread.unwrap_or(Ok(0))?),
         tag: None,
     })
@@ -88,9 +89,22 @@ impl Clock {
     }
 }
 
-/// Nanoseconds since midnight. Older releases put a colon before the fraction.
+/// A count since any origin. Its size tells seconds from their thousandths, millionths and billionths.
+fn time_of_count(text: &str) -> Option<u64> {
+    let count = text.replace(',', ".").parse().ok().filter(|count| (0.0..1e20).contains(count))?;
+    let mut seconds: f64 = count;
+    while seconds > 1e11 {
+        seconds /= 1000.0;
+    }
+    Some((seconds % (DAY / SECOND) as f64 * 1e6).round() as u64 * 1000 % DAY)
+}
+
+/// Nanoseconds since midnight, after any date. Older releases put a colon before the fraction.
 fn time_of_day(text: &str) -> Option<u64> {
-    let mut parts = text.splitn(4, [':', '.', ',']);
+    if !text.contains(':') {
+        return time_of_count(text);
+    }
+    let mut parts = text.rsplit([' ', 'T']).next()?.splitn(4, [':', '.', ',']);
     let mut next = |most: u64| parts.next()?.parse().ok().filter(|&value: &u64| value <= most);
     let seconds = next(23)? * 3600 + next(59)? * 60 + next(60)?;
     let fraction = parts.next().unwrap_or("0");

@@ -54,6 +54,21 @@ impl<'a> Row<'a> {
         })
     }
 
+    pub fn size(&self) -> Result<u64> {
+        self.size_with_exponent().map_or_else(|| self.number(Column::Bytes), Ok)
+    }
+
+    pub fn has_rounded_size(&self) -> bool {
+        self.size_with_exponent().is_some_and(|bytes| bytes.is_multiple_of(10))
+    }
+
+    fn size_with_exponent(&self) -> Option<u64> {
+        let field = self.field(Column::Bytes);
+        field.iter().find(|byte| byte.eq_ignore_ascii_case(&b'e'))?;
+        let bytes: f64 = str::from_utf8(field).ok()?.replace(',', ".").parse().ok()?;
+        (bytes >= 0.0 && bytes.fract() == 0.0).then_some(bytes as u64)
+    }
+
     /// A pointer as C libraries print it.
     pub fn pointer(&self, column: Column) -> Result<u64> {
         self.parse(column, "a hexadecimal address", |text| {

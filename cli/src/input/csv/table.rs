@@ -8,6 +8,8 @@ use csv::{ByteRecord, ReaderBuilder, Terminator};
 use super::row::Row;
 
 const MAX_ROW_BYTES: usize = 1 << 20;
+/// A table that is shorter than a file's buffer was typed, not cut short by a crash.
+const LEAST_CUT_BYTES: u64 = 4096;
 const DELIMITERS: &[u8] = b",;\t|";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -95,31 +97,51 @@ impl Layout {
         bail!(
             "line 1: expected a header row, `op,id,bytes` or RMM's \
              `Thread,Time,Action,Pointer,Size,Stream`; nor is this a vralloc recording, \
-             a snapshot or a PyTorch pickle"
+             a snapshot, or a PyTorch pickle or profiler trace"
         )
     }
 
-    /// Visits each row that holds a call, and puts the line's number on any error.
+    /// Visits each row that holds a call, and puts the line's number on any error. Returns the
+    /// number of a last line that was cut short.
     pub fn for_each_row(
         &self,
         contents: impl Read,
         mut visit: impl FnMut(&Row) -> Result<()>,
-    ) -> Result<()> {
+    ) -> Result<Option<u64>> {
         let mut rows = Rows::new(contents, self.delimiter, self.line_end);
         while rows.advance()? {
-            // It would swallow the rows after it unnoticed if it were in a tag or a comment.
             ensure!(
-                !rows.spans_lines || rows.line <= self.header_line,
+                !rows.spans_lines
+                    || rows.line <= self.header_line
+                    || !self.has_swallowed_rows(&rows),
                 "line {}: a quote is not closed",
                 rows.line
             );
             let row = Row::new(self, &rows.record);
             if rows.line > self.header_line && !self.is_filler(&row, &rows.record) {
                 let checked = self.check_width(&rows.record).and_then(|()| visit(&row));
+                let is_log =
+                    self.dialect == Dialect::Rmm || rows.reader.position().byte() > LEAST_CUT_BYTES;
+                if checked.is_err() && is_log && rows.lacks_line_end() {
+                    return Ok(Some(rows.line));
+                }
                 checked.with_context(|| format!("line {}", rows.line))?;
             }
         }
-        Ok(())
+        Ok(None)
+    }
+
+    /// A quoted field may have several lines, but a stray quote would take in the rows after it.
+    fn has_swallowed_rows<R: Read>(&self, rows: &Rows<R>) -> bool {
+        const ACTIONS: [&[u8]; 5] = [b"alloc", b"allocate", b"free", b"use", b"step"];
+        let is_action =
+            |field: &[u8]| ACTIONS.iter().any(|it| field.trim_ascii().eq_ignore_ascii_case(it));
+        let is_row = |line: &[u8]| {
+            let action = self.positions[Column::Action as usize].unwrap_or(0);
+            line.split(|&byte| byte == self.delimiter).nth(action).is_some_and(is_action)
+        };
+        let has_row = |field: &[u8]| field.split(|&byte| byte == b'\n').skip(1).any(is_row);
+        rows.reader.get_ref().is_at_end || rows.record.iter().any(has_row)
     }
 
     /// An empty row, a comment, or the header again where files were joined.
@@ -158,6 +180,11 @@ impl<R: Read> Rows<R> {
             .terminator(Terminator::Any(b'\n'))
             .from_reader(Rationed { source, line_end, left: 0, is_at_end: false });
         Rows { reader, record: ByteRecord::new(), line: 0, spans_lines: false }
+    }
+
+    /// Whether the row took the line end that was added.
+    fn lacks_line_end(&self) -> bool {
+        self.reader.get_ref().source.get_ref().1.position() > 0
     }
 
     fn advance(&mut self) -> Result<bool> {

@@ -69,7 +69,11 @@ impl History {
     ) -> Result<()> {
         let call = match entry.text("action").context("`action` is missing")? {
             "alloc" => {
-                self.steps.note(self.entries.len(), origins::phase(entry));
+                self.steps.note(
+                    self.entries.len(),
+                    origins::phase(entry),
+                    origins::model_call(entry),
+                );
                 let block = block(entry, origins)?;
                 self.allocated.insert(block.key);
                 Call::Allocate(block)
@@ -90,7 +94,7 @@ impl History {
                 let (bytes, device_free_bytes) =
                     (entry.required("size")?, entry.number("device_free"));
                 let tag = origins.tag(entry, bytes);
-                Call::Refused(Request { bytes, tag, device_free_bytes, held_bytes: None })
+                Call::Refused(Request { bytes, tag, device_free_bytes, ..Request::default() })
             }
             "segment_alloc" | "segment_map" => return self.grow(entry, 1),
             // `cudaFree` waits for the whole device, and PyTorch waits for a stream to unmap from it.
@@ -131,14 +135,17 @@ impl History {
     }
 
     /// Adds what only the whole snapshot tells: what PyTorch held at the failure, and the steps.
-    pub fn finish(&mut self) {
+    /// It says whether steps would show.
+    pub fn finish(&mut self) -> bool {
         if let Some((index, growth)) = self.refused {
             let held = self.held_after(growth);
             if let Call::Refused(request) = &mut self.entries[index].call {
                 request.held_bytes = held;
             }
         }
+        let would_show = self.steps.would_show();
         self.entries = take(&mut self.steps).insert_into(take(&mut self.entries));
+        would_show
     }
 
     /// The most that PyTorch held during the history, if the segments tell.

@@ -8,13 +8,14 @@ mod pickle;
 mod steps;
 
 use std::collections::BTreeMap;
-use std::io::BufRead;
+use std::io::{BufRead, Read};
 
 use anyhow::{Context, Result, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine};
 
-use super::choose_device;
 use super::trace::{Format, Survey};
 use super::tracker::Gaps;
+use super::{MAX_LOADED_BYTES, TOO_LARGE, choose_device, foreign};
 use history::{History, Kinds};
 use object::Object;
 use origins::Origins;
@@ -26,6 +27,21 @@ pub use pickle::MAGIC as PICKLE_MAGIC;
 struct Device<'a> {
     segments: Vec<Object<'a>>,
     entries: Vec<Object<'a>>,
+}
+
+/// Whether it is the page of `torch.cuda._memory_viz`, which has its snapshot inside.
+pub fn is_viewer_page(text: &[u8]) -> bool {
+    text.starts_with(b"<") && foreign::contains(text, "\"base64\":")
+}
+
+pub fn pickle_in_page(page: impl BufRead) -> Result<Vec<u8>> {
+    let mut page = Read::take(page, MAX_LOADED_BYTES);
+    let is_before = |part: &std::io::Result<Vec<u8>>| part.as_ref().is_ok_and(|it| it != b"base64");
+    // The key is followed by a colon, and then by the text.
+    let text = page.by_ref().split(b'"').skip_while(is_before).nth(2);
+    ensure!(page.limit() > 0, TOO_LARGE);
+    let damaged = "the snapshot in this page of PyTorch's viewer is damaged or cut short";
+    BASE64_STANDARD.decode(text.context(damaged)??).context(damaged)
 }
 
 pub fn load(contents: impl BufRead, wanted: Option<&str>) -> Result<Survey> {
@@ -52,18 +68,24 @@ pub fn load(contents: impl BufRead, wanted: Option<&str>) -> Result<Survey> {
             .add_final(segment, &mut origins)
             .with_context(|| format!("segment {}", index + 1))?;
     }
-    history.finish();
+    let shows_steps = history.finish();
     let omission = history.omission();
-    let no_history = "The snapshot has no history, so only its live blocks are replayed. \
-                      Call torch.cuda.memory._record_memory_history() early in the program.";
-    let no_history = device.entries.is_empty().then(|| no_history.into());
-    let recorded_peak_held = history.peak_held().filter(|_| no_history.is_none());
+    let held = history.peak_held();
+    let (held_without_history, recorded_peak_held) = match device.entries.is_empty() {
+        true => (Some(held.unwrap_or(0)), None),
+        false => (None, held),
+    };
+    let no_history = "The snapshot has no history, so only its live blocks are replayed.";
+    let no_history = held_without_history.map(|_| no_history.into());
     let older_cache = "What PyTorch held may include memory that it cached before the history.";
     let older_cache =
         recorded_peak_held.filter(|_| !history.inherited.is_empty()).map(|_| older_cache.into());
     Ok(Survey {
         recorded_peak_held,
         device: Some(format!("gpu:{number}")),
+        devices: devices.iter().map(|(index, _)| format!("gpu:{index}")).collect(),
+        shows_steps,
+        held_without_history,
         stacks: origins.into_stacks(),
         format: Format::Loaded(history.entries),
         gaps: Gaps::AllocationsAndFrees,

@@ -1,8 +1,10 @@
 //! Names the code that asked for each block of a PyTorch snapshot, and keeps its call stacks.
 
 use std::cmp::Reverse;
+use std::hash::BuildHasher;
 use std::sync::Arc;
 
+use foldhash::fast::FixedState;
 use foldhash::{HashMap, HashSet};
 
 use super::object::Object;
@@ -131,6 +133,13 @@ pub fn phase(object: Object) -> Phase {
     } else {
         Phase::Program
     }
+}
+
+/// If `object` was allocated within a call of a module, what tells the outermost such call from others.
+pub fn model_call(object: Object) -> Option<u64> {
+    let lines: Vec<Line> = python_lines(object).collect();
+    let is_call = |line: &Line| line.function == "forward" || line.function.ends_with("_call_impl");
+    Some(FixedState::default().hash_one(&lines[lines.iter().rposition(is_call)? + 1..]))
 }
 
 fn describe(file: &str, line: &Line) -> String {

@@ -1,7 +1,11 @@
 // The data, and what every part of the page uses. Text reaches the page only as text nodes.
 
 const byId = (id) => document.getElementById(id);
-const report = JSON.parse(byId("data").textContent);
+const firstReport = JSON.parse(byId("data").textContent);
+/** One for each device. The end of the page's address chooses among them. */
+const reports = [firstReport, ...firstReport.others];
+const report = reports[Number(location.hash.slice(1))] ?? firstReport;
+addEventListener("hashchange", () => location.reload());
 
 /** What the reader has picked: a place in `report.moments`, and one in `report.holders` or null. */
 const picked = { moment: 0, holder: null };
@@ -13,6 +17,13 @@ const onPick = (follow) => followers.push(follow);
 function pick(change) {
   Object.assign(picked, change);
   followers.forEach((follow) => follow(change));
+}
+
+/** Picks, and scrolls so that what `find` gives stays where it is, whatever opens or closes above it. */
+function pickInPlace(change, find) {
+  const before = find().getBoundingClientRect().top;
+  pick(change);
+  scrollBy(0, (find()?.getBoundingClientRect().top ?? before) - before);
 }
 
 const pickedMap = () => report.moments[picked.moment].map;

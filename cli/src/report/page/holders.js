@@ -36,10 +36,11 @@ function openingRow(key, label, isOpen, toggle, cells) {
   return element("tr", {}, element("td", {}, button), ...cells);
 }
 
-function holderRows({ holder, cells }) {
+function holderRows(table, { holder, cells }) {
   const isOpen = holder === picked.holder;
   const label = [swatch(holderColour(holder)), isolated(report.holders[holder].name)];
-  const row = openingRow(holder, label, isOpen, () => pick({ holder: isOpen ? null : holder }), cells);
+  const toggle = () => pickInPlace({ holder: isOpen ? null : holder }, () => table.querySelector(`[data-key="${holder}"]`));
+  const row = openingRow(holder, label, isOpen, toggle, cells);
   if (!isOpen) return [row];
   row.className = "picked";
   // Spanning a column that is hidden would add an empty one.
@@ -56,7 +57,7 @@ function keepListed(table, list, cellsOf) {
   function fill(change = {}) {
     const all = list();
     const others = all.length > SHOWN_HOLDERS + 1 ? all.slice(SHOWN_HOLDERS) : [];
-    const rowsOf = (entries) => entries.flatMap((entry) => holderRows({ ...entry, cells: cellsOf(entry) }));
+    const rowsOf = (entries) => entries.flatMap((entry) => holderRows(table, { ...entry, cells: cellsOf(entry) }));
     const rows = rowsOf(all.slice(0, all.length - others.length));
     areOthersOpen ||= others.some(({ holder }) => holder === change.holder);
     if (others.length) {

@@ -4,8 +4,8 @@ function showLeaks() {
   byId("leak-verdict").append(report.leakVerdict);
   keepListed(
     byId("leaks"),
-    () => report.leaks.map(([holder, rate]) => ({ holder, rate })),
-    ({ rate }) => [cell(rate)],
+    () => report.leaks.map(([holder, rate]) => ({ holder, bytes: rate })),
+    ({ bytes }) => [cell(`${formatSize(Math.ceil(bytes))} ${report.rateUnit}`)],
   );
 }
 
@@ -16,6 +16,7 @@ function growth(early, late) {
   return changes.filter(({ bytes }) => bytes > 0).sort((a, b) => b.bytes - a.bytes);
 }
 
+const keepsGrowing = (holder) => report.leaks.some(([growing]) => growing === holder);
 const areStepEnds = (...moments) => moments.every(({ call }) => report.history.stepCalls.includes(call));
 
 function rateBetween(early, late, bytes) {
@@ -39,7 +40,8 @@ function showGrowth() {
   const fill = keepListed(
     byId("growth"),
     () => growth(...moments()),
-    ({ bytes }) => [cell(formatSize(bytes)), cell(rateBetween(...moments(), bytes))],
+    // What merely differs between the two has no rate.
+    ({ holder, bytes }) => [cell(formatSize(bytes)), cell(keepsGrowing(holder) ? rateBetween(...moments(), bytes) : "–")],
   );
   const setSliders = ["from", "to"].map((id, side) =>
     momentSlider(byId(id), (moment) => {

@@ -1,6 +1,6 @@
 // Fills in the page.
 
-const answer = (text) => element("p", { className: "answer" }, text);
+const answer = (...content) => element("p", { className: "answer" }, ...content);
 const failureCard = (...content) => element("div", { className: "failure", role: "alert" }, ...content);
 
 function showFigures(figures) {
@@ -60,11 +60,16 @@ function showTrace(history) {
   showMomentControls();
   report.failures.forEach(showFailure);
   if (!report.failures.length) {
-    const leak = report.leaks.length ? `, but the memory of ${report.holders[report.leaks[0][0]].name} keeps growing` : "";
-    byId("happened").append(answer(`No request ran out of memory${leak}.`));
+    const leak = report.isLeaking ? [", but this holder keeps growing: ", isolated(report.holders[report.leaks[0][0]].name)] : ["."];
+    byId("happened").append(answer("The file shows no request that ran out of memory", ...leak));
   }
   const { limit } = pickedMap();
-  if (!failedCall) {
+  if (report.heldWithoutHistory !== null) {
+    showFigures([
+      ["Live", formatSize(history.peakLive)],
+      ["Held by PyTorch", formatSize(report.heldWithoutHistory)],
+    ]);
+  } else if (!failedCall) {
     showFigures([
       ["Peak live", formatSize(history.peakLive)],
       ["Peak held by PyTorch", history.recordedPeakHeld && formatSize(history.recordedPeakHeld)],
@@ -96,13 +101,19 @@ function showSnapshot(map) {
     ["Overflow to the host", map.overflow && formatSize(map.overflow)],
     ["Peak overflow", map.peakOverflow && formatSize(map.peakOverflow)],
     ["Asleep", map.asleep && formatSize(map.asleep)],
-    ["Efficiency", !report.message && !map.overflow && !map.asleep && formatShare(map.live.bytes, map.held)],
+    ["Efficiency", !report.message && map.live.bytes <= map.held && !map.overflow && !map.asleep && formatShare(map.live.bytes, map.held)],
     ["Limit", map.limit !== null && formatSize(map.limit)],
     ["Live blocks", formatCount(map.live.blocks)],
   ]);
   drawSizes(report.sizes);
 }
 
+function showDevices() {
+  const link = (each, index) => element("a", { href: `#${index}`, ariaCurrent: each === report ? "page" : null }, isolated(each.device));
+  if (reports.length > 1) byId("devices").append("Device:", ...reports.map(link));
+}
+
+showDevices();
 document.title = `${report.file} – vralloc report`;
 byId("file").append(report.file);
 byId("notes").append(...report.notes.map((note) => element("li", {}, note)));

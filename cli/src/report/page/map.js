@@ -57,8 +57,10 @@ function drawMap() {
       }
     }
 
-    for (const piece of map.pieces.map(unpack)) {
-      context.globalAlpha = picked.holder === null || piece.owner === picked.holder ? 1 : FADED;
+    const pieces = map.pieces.map(unpack);
+    const isAnyLit = pieces.some((piece) => piece.owner === picked.holder);
+    for (const piece of pieces) {
+      context.globalAlpha = !isAnyLit || piece.owner === picked.holder ? 1 : FADED;
       fill(piece.start, piece.end, pieceColour(piece), 0, BLOCK_HEIGHT);
     }
     context.globalAlpha = 1;
@@ -74,6 +76,9 @@ function drawMap() {
 
     const key = (name, text) => element("span", {}, swatch(name), text);
     byId("map-key").replaceChildren(
+      key("holder-0", "live, in its holder's colour"),
+      key("other", "live, of a smaller holder"),
+      ...(picked.holder !== null && !isAnyLit ? [element("strong", {}, "the open holder has no block large enough to show here")] : []),
       key("free", `free: ${formatSize(map.free.bytes)}`),
       ...(map.pending.blocks ? [key("pending", `freed, still in use: ${formatSize(map.pending.bytes)}`)] : []),
       ...(map.overflow ? [key("text", `thick band, overflowed to the host: ${formatSize(map.overflow)}`)] : []),
@@ -93,7 +98,7 @@ function drawMap() {
 
   function openHolder() {
     const piece = current >= 0 && unpack(pickedMap().pieces[current]);
-    pick({ holder: piece && isLive(piece) && piece.owner !== picked.holder ? piece.owner : null });
+    pickInPlace({ holder: piece && isLive(piece) && piece.owner !== picked.holder ? piece.owner : null }, () => canvas);
   }
 
   function pieceUnder(event) {

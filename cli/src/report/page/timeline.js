@@ -24,7 +24,7 @@ function describeCall(call) {
 /** The calls worth a mark and a button. The first is the one that the page opens at. */
 function landmarks() {
   const { peakCall, calls } = report.history;
-  const failures = report.failures.map(([{ callsBefore }]) => ["Failure", callsBefore]);
+  const failures = report.failures.map(([{ callsBefore }]) => ["Failure", callsBefore]).filter(([, call]) => call !== null);
   return [...failures, ["Peak", peakCall], ["End", calls]];
 }
 
@@ -200,9 +200,11 @@ function showMomentControls() {
   onPick(() => {
     const { call, map } = report.moments[picked.moment];
     setSlider(picked.moment);
+    const isAtFailure = report.history.strategies[0].failedCall && picked.moment === report.moments.length - 1;
     byId("now").textContent =
       `After ${describeCall(call)}, ${formatSize(map.live.bytes)} is live in ${plural(map.live.blocks, "block")}, ` +
-      `and vralloc would hold ${formatSize(map.held)}.`;
+      `and vralloc would hold ${formatSize(map.held)}.` +
+      (isAtFailure ? " The replay ran out of memory here, so this is its last moment." : "");
   });
   picked.moment = momentAt(reached[0][1]);
 }

@@ -39,11 +39,12 @@ def with_short_paths(value: Any) -> Any:
     return {key: with_short_paths(each) for key, each in value.items()}
 
 
-torch.cuda.set_per_process_memory_fraction((1 << 30) / torch.cuda.mem_get_info()[1])
-torch.cuda.memory._record_memory_history(stacks="python")
-try:
-    train()
-except torch.OutOfMemoryError:
-    Path(sys.argv[1]).write_bytes(
-        lzma.compress(pickle.dumps(with_short_paths(torch.cuda.memory._snapshot())))
-    )
+if __name__ == "__main__":
+    torch.cuda.set_per_process_memory_fraction((1 << 30) / torch.cuda.mem_get_info()[1])
+    torch.cuda.memory._record_memory_history(stacks="python")
+    try:
+        train()
+    except torch.OutOfMemoryError:
+        Path(sys.argv[1]).write_bytes(
+            lzma.compress(pickle.dumps(with_short_paths(torch.cuda.memory._snapshot())))
+        )
