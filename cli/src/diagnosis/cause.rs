@@ -1,6 +1,7 @@
 //! Why a request was refused, as far as the file shows.
 
 use super::growth::{Growth, Trend};
+use crate::input::Job;
 
 /// PyTorch asks the driver for up to this much more than the request.
 const ROUNDING: u64 = 20 << 20;
@@ -36,8 +37,7 @@ pub struct Scene {
     pub device_total: Option<u64>,
     /// The most that was live before.
     pub earlier_peak: u64,
-    /// The format marks steps, so a trace with none is within one.
-    pub shows_steps: bool,
+    pub job: Job,
     /// The job went on for long afterwards.
     pub was_survived: bool,
 }
@@ -80,7 +80,7 @@ impl Scene {
         let has_habit = usual_peak(growth).is_some();
         // With little unused memory, having it back would only put off the failure of a first step.
         let least_unused = room / if has_habit { 32 } else { 10 };
-        let is_within_a_step = !has_habit && (self.shows_steps || !peaks.is_empty());
+        let is_within_a_step = !has_habit && (self.job != Job::Unknown || !peaks.is_empty());
         if explains(Trend::Leak, 20) {
             Cause::Leak
         } else if self.is_capped() {
@@ -91,15 +91,15 @@ impl Scene {
             Cause::Fragmentation
         } else if explains(Trend::Levelled, 5) {
             Cause::Cache
-        } else if has_habit && (explains(Trend::Unsure, 10) || explains(Trend::Swelling, 10)) {
+        } else if self.request > self.live && !has_habit {
+            Cause::TooLarge
+        } else if explains(Trend::Unsure, 10) || explains(Trend::Swelling, 10) {
             Cause::Unknown
         } else if usual_peak(growth).is_some_and(|usual| self.needed() > usual + usual / 32)
             || (self.was_survived && self.needed() > self.earlier_peak)
         {
             Cause::Spike
-        } else if self.request > self.live
-            || (is_within_a_step && self.inherited <= self.needed() / 2)
-        {
+        } else if is_within_a_step && self.inherited <= self.needed() / 2 {
             Cause::TooLarge
         } else {
             Cause::Unknown

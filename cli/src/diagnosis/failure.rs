@@ -8,7 +8,7 @@ use super::cause::{Cause, Scene, bytes_of, usual_peak};
 use super::growth::{Growth, Trend};
 use super::{Extent, plural};
 use crate::file::Trace;
-use crate::input::{Refusal, Tag};
+use crate::input::{Job, Refusal, Tag};
 use crate::replay::Outcome;
 
 const SMALLER: &str = "Make the largest holders smaller, as with a smaller batch";
@@ -71,7 +71,7 @@ impl Failure {
             device_free: request.device_free_bytes,
             device_total: request.device_total_bytes,
             earlier_peak: refusal.earlier_peak_bytes,
-            shows_steps: source.shows_steps(),
+            job: source.job(),
             was_survived: refusal.allocations_after > extent.calls / 16,
         };
         let place = source.device().map(|device| format!(" on {device}")).unwrap_or_default();
@@ -252,6 +252,9 @@ fn explain(scene: &Scene, growth: &Growth) -> (String, String) {
                 ),
             },
         ),
+        Cause::TooLarge if scene.request > scene.live => {
+            (format!("The request itself is too large.{neighbours}"), smaller)
+        }
         Cause::TooLarge => (
             format!("The batch or the model is too large: one step does not fit.{neighbours}"),
             smaller,
@@ -267,10 +270,12 @@ fn explain(scene: &Scene, growth: &Growth) -> (String, String) {
 
 fn why_unknown(scene: &Scene, growth: &Growth) -> String {
     match (usual_peak(growth), growth.list().next()) {
-        (Some(_), Some(grower)) => {
+        (usual, Some(grower))
+            if usual.is_some() || scene.job != Job::Unknown || !growth.step_peaks().is_empty() =>
+        {
             format!("{} was growing, and may or may not have stopped", grower.holder.brief())
         }
-        (Some(_), None) => "earlier steps had as much live, so something else took the room".into(),
+        (Some(_), _) => "earlier steps had as much live, so something else took the room".into(),
         (None, _) if scene.inherited > scene.needed() / 2 => {
             format!("{} is older than the trace", Size(scene.inherited))
         }

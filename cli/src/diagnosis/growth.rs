@@ -9,8 +9,9 @@ use vralloc::units::Size;
 
 use super::run::{Kept, Run};
 use super::watch::{ALL_UNTAGGED, Clock, Lifetimes, Live, Watch};
-use super::{Extent, Holder, plural};
+use super::{Extent, Holder};
 use crate::file::Trace;
+use crate::input::Job;
 
 /// Prefetch queues and lazy set-up fill over fewer steps than this.
 const KEEPINGS_OF_A_LEAK: u64 = 5;
@@ -48,7 +49,7 @@ pub struct Growth {
     /// By trend, and then the largest first.
     growers: Vec<Grower>,
     clock: Clock,
-    steps: u64,
+    is_too_short: bool,
     /// The most live bytes in each whole step.
     step_peaks: Vec<u64>,
 }
@@ -65,8 +66,8 @@ struct Judge<'a> {
     now: u64,
     /// Blocks from before this are the job's build-up.
     start: u64,
-    /// The format marks steps, so a trace with none is within one.
-    shows_steps: bool,
+    /// [`Job::Unknown`] once a step has ended.
+    first_step_of: Job,
     all: &'a [Live],
 }
 
@@ -88,20 +89,31 @@ impl Judge<'_> {
         ages.into_iter().nth_back(1).unwrap_or(0)
     }
 
-    /// Whether the job went round a loop during `run`.
-    fn has_rounds(&self, run: &Run) -> bool {
-        if self.clock == Clock::Steps || self.shows_steps {
-            return self.clock == Clock::Steps && run.keepings >= KEEPINGS_OF_A_LEAK;
-        }
+    /// A pass that saves its activations frees little, however many layers it has.
+    fn frees_little(&self, run: &Run) -> bool {
         let born_before =
             |call| self.all.partition_point(|it| it.born[Clock::Calls as usize] < call);
         let (first, last) = (born_before(run.start), born_before(run.end));
         let still_live: u64 = self.all[first..last].iter().map(|block| block.bytes).sum();
-        let allocated = self.all[last].allocated_bytes - self.all[first].allocated_bytes;
+        still_live > (self.all[last].allocated_bytes - self.all[first].allocated_bytes) / 3
+    }
+
+    fn is_one_pass(&self, run: &Run) -> bool {
+        match self.first_step_of {
+            Job::Unknown => false,
+            Job::RunsModel => self.frees_little(run),
+            Job::TrainsModel => true,
+        }
+    }
+
+    /// Whether the job went round a loop during `run`.
+    fn has_rounds(&self, run: &Run) -> bool {
+        if self.clock == Clock::Steps {
+            return run.keepings >= KEEPINGS_OF_A_LEAK;
+        }
         let has_long_rounds = run.end - run.start >= CALLS_OF_A_ROUND * (run.keepings - 1);
-        // A pass that saves its activations frees little, however many layers it has.
-        still_live <= allocated / 3
-            && run.keepings >= if has_long_rounds { KEEPINGS_OF_A_LEAK } else { MORE_THAN_LAYERS }
+        let enough = if has_long_rounds { KEEPINGS_OF_A_LEAK } else { MORE_THAN_LAYERS };
+        run.keepings >= enough && !self.frees_little(run) && !self.is_one_pass(run)
     }
 
     /// Also gives the number of keepings.
@@ -112,6 +124,7 @@ impl Judge<'_> {
         let is_growth = |run: &Run| run.goes_on && outlasts(run, 1);
         let (run, trend) = match self.run(group, age).filter(is_growth) {
             Some(run) if self.has_rounds(&run) && outlasts(&run, 3) => (run, Trend::Leak),
+            Some(run) if self.is_one_pass(&run) => return None,
             Some(run) => (run, Trend::Unsure),
             None => (self.run(group, 0).filter(|run| self.has_rounds(run))?, Trend::Levelled),
         };
@@ -136,17 +149,18 @@ impl Growth {
             }
             Ok(())
         })?;
-        Ok(Growth::of(&watch, trace.source().inherited_calls(), trace.source().shows_steps()))
+        Ok(Growth::of(&watch, trace.source().inherited_calls(), trace.source().job()))
     }
 
-    pub fn of(watch: &Watch, inherited_calls: u64, shows_steps: bool) -> Growth {
+    pub fn of(watch: &Watch, inherited_calls: u64, job: Job) -> Growth {
         let (clock, all, records) = (watch.clock(), watch.live(), watch.records());
         let (now, steps) = (watch.now(clock), watch.now(Clock::Steps));
         let start = match clock {
             Clock::Steps => 1,
             Clock::Calls => inherited_calls + now.saturating_sub(inherited_calls) / 8,
         };
-        let judge = Judge { clock, now, start, shows_steps: shows_steps && steps == 0, all: &all };
+        let first_step_of = if steps == 0 { job } else { Job::Unknown };
+        let judge = Judge { clock, now, start, first_step_of, all: &all };
         let mut live = vec![Vec::new(); records.len()];
         all.iter().for_each(|block| live[block.holder].push(*block));
 
@@ -185,12 +199,21 @@ impl Growth {
             })
         });
         growers.extend(swelling.collect::<Vec<_>>());
+        // In one pass of a model many holders grow together, whereas a loop's leak stands alone.
+        let is_first_step = first_step_of != Job::Unknown;
+        let unsure = || growers.iter().filter(|it| it.trend == Trend::Unsure).map(|it| it.bytes);
+        if is_first_step && unsure().max() < Some(unsure().sum::<u64>() / 10 * 9) {
+            growers.retain(|grower| grower.trend != Trend::Unsure);
+        }
         growers.sort_by(|a, b| {
             a.trend.cmp(&b.trend).then(b.bytes.cmp(&a.bytes)).then(a.holder.cmp(&b.holder))
         });
         let step_peaks =
             if clock == Clock::Steps { watch.step_peaks().to_vec() } else { Vec::new() };
-        Growth { growers, clock, steps, step_peaks }
+        let is_too_short = is_first_step
+            || inherited_calls >= watch.now(Clock::Calls)
+            || (clock == Clock::Steps && steps < FEWEST_STEPS);
+        Growth { growers, clock, is_too_short, step_peaks }
     }
 
     pub fn with_trend(&self, trend: Trend) -> impl Iterator<Item = &Grower> {
@@ -224,7 +247,6 @@ impl Growth {
     /// What was found, and how far to trust it.
     pub fn verdict(&self) -> String {
         let pace = self.pace(self.list().map(|grower| grower.rate).sum());
-        let too_few = format!("The trace has {}", plural(self.steps, "whole step"));
         match (self.trend(), self.clock) {
             (Some(Trend::Leak), _) => format!(
                 "Memory that is kept grows by {pace}. That is a leak, unless it is a cache that has yet to fill."
@@ -245,8 +267,8 @@ impl Growth {
                 self.growers[0].holder.brief(),
                 Size(self.growers[0].bytes)
             ),
-            (None, Clock::Steps) if self.steps < FEWEST_STEPS => {
-                format!("{too_few}, so it is too short to show a leak. Record ten steps or more.")
+            (None, _) if self.is_too_short => {
+                "The trace is too short to show a leak. Record ten steps or more.".to_owned()
             }
             (None, Clock::Steps) => "No holder keeps growing from step to step.".to_owned(),
             (None, Clock::Calls) => "No holder keeps growing through the trace.".to_owned(),

@@ -50,6 +50,16 @@ pub enum Action {
     Step,
 }
 
+/// What a file says of the job beside its steps. Of a model's job it would show the steps, so with
+/// none it probably lies within one.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Job {
+    #[default]
+    Unknown,
+    RunsModel,
+    TrainsModel,
+}
+
 /// A request that ran out of memory when it was recorded.
 #[derive(Clone, Default)]
 pub struct Request {

@@ -22,7 +22,7 @@ use flate2::bufread::MultiGzDecoder;
 use lzma_rust2::XzReader;
 use vralloc::trace::Header;
 
-pub use event::{Action, BlockId, Event, Frame, Order, Refusal, Request, Stack, Stream, Tag};
+pub use event::{Action, BlockId, Event, Frame, Job, Order, Refusal, Request, Stack, Stream, Tag};
 pub use trace::Trace;
 
 /// How much of a file is searched for its format and its header row.

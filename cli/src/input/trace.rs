@@ -9,7 +9,7 @@ use vralloc::units::{DeviceId, Size};
 
 use super::entry::{Allocation, Entry};
 use super::tracker::{Gaps, Tracker};
-use super::{Event, Refusal, Stack, csv, from_start, recording};
+use super::{Event, Job, Refusal, Stack, csv, from_start, recording};
 
 pub(super) enum Format {
     Csv(csv::Layout),
@@ -29,8 +29,7 @@ pub(super) struct Survey {
     pub device: Option<String>,
     /// All that the file has.
     pub devices: Vec<String>,
-    /// Its steps would show, so if it has none it lies within one.
-    pub shows_steps: bool,
+    pub job: Job,
     /// What PyTorch held, for a snapshot with no history.
     pub held_without_history: Option<u64>,
     /// By tag.
@@ -47,7 +46,7 @@ impl Survey {
             recorded_peak_held: None,
             device: None,
             devices: Vec::new(),
-            shows_steps: false,
+            job: Job::Unknown,
             held_without_history: None,
             stacks: HashMap::new(),
             notes: Vec::new(),
@@ -115,9 +114,8 @@ impl<R: Read + Seek> Trace<R> {
         &self.survey.devices
     }
 
-    /// Whether its steps would show, so that with none it lies within one.
-    pub fn shows_steps(&self) -> bool {
-        self.survey.shows_steps
+    pub fn job(&self) -> Job {
+        self.survey.job
     }
 
     /// What PyTorch held, if this is a snapshot with no history.

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use fastrand::Rng;
 use vralloc::units::MIB;
 use vralloc_cli::diagnosis::{Growth, Holder, Trend, Watch};
-use vralloc_cli::input::{Action, Order};
+use vralloc_cli::input::{self, Action, Order};
 
 use crate::support::{read, repository};
 
@@ -114,7 +114,7 @@ impl Job {
 fn growth(actions: &[Action]) -> Growth {
     let mut watch = Watch::default();
     actions.iter().for_each(|action| watch.add(action));
-    Growth::of(&watch, 0, false)
+    Growth::of(&watch, 0, input::Job::Unknown)
 }
 
 /// The cuts from `first` on that are called a leak. Above `dense`, they get ever further apart.
@@ -124,7 +124,7 @@ fn false_alarms(actions: &[Action], first: usize, dense: usize) -> Vec<(usize, H
         watch.add(action);
         if cut == next {
             next += 1 + cut / dense;
-            let growth = Growth::of(&watch, 0, false);
+            let growth = Growth::of(&watch, 0, input::Job::Unknown);
             alarms.extend(
                 growth.with_trend(Trend::Leak).map(|leak| (cut, leak.holder.clone())).next(),
             );

@@ -14,7 +14,7 @@ use vralloc::units::Size;
 use super::entry::{self, Allocation, Call, Entry, StreamName};
 use super::trace::{Format, Survey};
 use super::tracker::Gaps;
-use super::{Order, Request, Tag, choose_device};
+use super::{Job, Order, Request, Tag, choose_device};
 use events::{Events, Kind, Memory, Span};
 
 /// No block lies at this address.
@@ -58,8 +58,7 @@ pub fn load(contents: impl BufRead, wanted: Option<&str>) -> Result<Survey> {
     let inherited = inherited(&events.memory);
     let missed = missed(&events.memory);
     let step_ends = step_ends(&events.spans);
-    let shows_steps =
-        !step_ends.is_empty() || events.spans.iter().any(|it| it.kind == Kind::Backward);
+    let trains = events.spans.iter().any(|span| span.kind == Kind::Backward);
     let mut step_ends = step_ends.into_iter().peekable();
     let (mut names, mut entries) = (Names::new(&events.spans), Vec::new());
     let step = || Entry { time: None, call: Call::Step };
@@ -89,7 +88,7 @@ pub fn load(contents: impl BufRead, wanted: Option<&str>) -> Result<Survey> {
         recorded_peak_held: events.memory.iter().filter_map(|event| event.total_reserved).max(),
         device: Some(named[chosen].0.clone()),
         devices: named.into_iter().map(|(name, _)| name).collect(),
-        shows_steps,
+        job: if trains { Job::TrainsModel } else { Job::Unknown },
         notes: note.into_iter().chain(remarks).chain(missed).collect(),
         ..Survey::new(Format::Loaded(entries), Gaps::AllocationsAndFrees)
     })

@@ -9,7 +9,7 @@ use super::object::Object;
 use super::origins::{self, Origins};
 use super::steps::Steps;
 use crate::input::entry::{Allocation, Call, Entry, StreamName};
-use crate::input::{Order, Request};
+use crate::input::{Job, Order, Request};
 
 /// Late frees beyond this many at once share their stand-in streams.
 const UNNAMED_STREAMS: usize = 256;
@@ -135,17 +135,16 @@ impl History {
     }
 
     /// Adds what only the whole snapshot tells: what PyTorch held at the failure, and the steps.
-    /// It says whether steps would show.
-    pub fn finish(&mut self) -> bool {
+    pub fn finish(&mut self) -> Job {
         if let Some((index, growth)) = self.refused {
             let held = self.held_after(growth);
             if let Call::Refused(request) = &mut self.entries[index].call {
                 request.held_bytes = held;
             }
         }
-        let would_show = self.steps.would_show();
+        let job = self.steps.job();
         self.entries = take(&mut self.steps).insert_into(take(&mut self.entries));
-        would_show
+        job
     }
 
     /// The most that PyTorch held during the history, if the segments tell.

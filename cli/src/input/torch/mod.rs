@@ -68,7 +68,7 @@ pub fn load(contents: impl BufRead, wanted: Option<&str>) -> Result<Survey> {
             .add_final(segment, &mut origins)
             .with_context(|| format!("segment {}", index + 1))?;
     }
-    let shows_steps = history.finish();
+    let job = history.finish();
     let omission = history.omission();
     let held = history.peak_held();
     let (held_without_history, recorded_peak_held) = match device.entries.is_empty() {
@@ -84,7 +84,7 @@ pub fn load(contents: impl BufRead, wanted: Option<&str>) -> Result<Survey> {
         recorded_peak_held,
         device: Some(format!("gpu:{number}")),
         devices: devices.iter().map(|(index, _)| format!("gpu:{index}")).collect(),
-        shows_steps,
+        job,
         held_without_history,
         stacks: origins.into_stacks(),
         format: Format::Loaded(history.entries),

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use crate::input::Job;
 use crate::input::entry::{Call, Entry};
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -39,8 +40,12 @@ impl Steps {
         (self.phase, self.call) = (phase, call);
     }
 
-    pub fn would_show(&self) -> bool {
-        !self.calls.is_empty()
+    pub fn job(&self) -> Job {
+        match self.has_backward {
+            true => Job::TrainsModel,
+            false if self.calls.is_empty() => Job::Unknown,
+            false => Job::RunsModel,
+        }
     }
 
     pub fn insert_into(self, entries: Vec<Entry>) -> Vec<Entry> {
