@@ -22,7 +22,6 @@ pub const BYTES_PER_LOOK: usize = 8 << 20;
 /// The driver's free waits for the device. An allocation must not wait without end, since a kernel
 /// may be waiting for its thread.
 const PATIENCE: Duration = Duration::from_millis(50);
-const POLL_INTERVAL: Duration = Duration::from_micros(50);
 
 const NO_POOL: u64 = 0;
 const SEVERAL_POOLS: u64 = u64::MAX;
@@ -174,7 +173,7 @@ fn comes_to_rest(vendor: &dyn Vendor, context: Context, deadline: Instant) -> bo
             SUCCESS
         });
         match is_idle {
-            Some(false) if Instant::now() < deadline => std::thread::sleep(POLL_INTERVAL),
+            Some(false) if Instant::now() < deadline => std::thread::yield_now(),
             answer => return answer == Some(true),
         }
     }

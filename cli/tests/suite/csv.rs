@@ -103,7 +103,7 @@ fn other_tools_files_are_named_with_what_to_record() {
             "memory timeline",
             "_dump_snapshot",
         ),
-        (b"\n\x04\x08\x01\x10\x02\n\x04\x08\x03", "JAX memory profile", "vralloc run --jax"),
+        (&fs::read(data("jax.prof")).unwrap(), "JAX memory profile", "vralloc run --jax"),
         (
             b"[ 4242][14:03:59:000125][info  ] ----- RMM LOG BEGIN",
             "RMM's debug log",

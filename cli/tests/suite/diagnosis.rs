@@ -49,6 +49,20 @@ fn a_job_that_really_crashed_is_told_the_line_that_leaks() {
 }
 
 #[test]
+fn a_job_that_really_crashed_in_its_first_step_is_told_that_its_batch_is_too_large() {
+    let out = replay(std::fs::read(data("first-step.pickle.xz")).unwrap(), &[]).out;
+    for part in [
+        "one step does not fit",
+        "smaller batch",
+        "VRALLOC_CONF=overflow:",
+        "too short to show a leak",
+    ] {
+        assert_has(&out, part);
+    }
+    assert!(!out.contains("grows"), "{out}");
+}
+
+#[test]
 fn what_stops_growing_is_no_leak() {
     let cache = |step| if step < 25 { kept(step, MIB, "cache") } else { String::new() };
     let queue = |step| {
@@ -181,10 +195,10 @@ fn the_remedies_for_a_failed_replay_work() {
 
 #[test]
 fn a_snapshot_with_no_history_shows_what_was_held_and_what_to_record() {
-    let out = replay(std::fs::read(data("torch-bare.pickle.xz")).unwrap(), &[]).out;
+    let out = replay(std::fs::read(data("no-history.pickle.xz")).unwrap(), &[]).out;
     for part in [
         "Cannot tell from this file whether memory ran out",
-        "PyTorch held 1.54 GiB",
+        "PyTorch held 78.32 GiB, of which 78.27 GiB was live",
         "_record_memory_history()",
     ] {
         assert_has(&out, part);

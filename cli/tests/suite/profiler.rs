@@ -56,3 +56,15 @@ fn a_bare_list_a_byte_order_mark_and_odd_names_do_not_matter() {
     }
     assert_refused(sample.replace("Type\": 1", "Type\": 0"), "no GPU memory events");
 }
+
+#[test]
+fn a_real_trace_has_pytorchs_own_peaks_and_names_its_leak() {
+    let file = data("profiler.json.gz");
+    let trace = read(fs::read(&file).unwrap());
+    assert_eq!(trace.live_bytes().0, counted("profiler", "peak_live_bytes"));
+    assert_eq!(trace.recorded_peak_held, Some(counted("profiler", "peak_held_bytes")));
+    assert_eq!(trace.count(|action| *action == Action::Step), 10);
+    let out = vralloc(&["replay", "--device=sim", &file]).out;
+    assert_has(&out, "when it asked for 1024.00 GiB");
+    assert_has(&out, "MiB a step  keep_outputs → aten::empty");
+}
