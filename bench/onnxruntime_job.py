@@ -17,9 +17,10 @@ from typing import Any
 
 import numpy
 
-# Each word after the first changes one setting of the arena.
+# Each word after the first changes one of ONNX Runtime's settings.
 ALLOCATORS = (
     "vralloc",
+    "vralloc, no patterns",
     "arena",
     "arena, exact",
     "arena, exact, no patterns",
