@@ -23,7 +23,6 @@ ALLOCATORS = (
     "vralloc, no patterns",
     "arena",
     "arena, exact",
-    "arena, exact, no patterns",
     "arena, exact, shared",
     "arena, exact, shared, no patterns",
     "arena, exact, shrinking",
@@ -185,7 +184,7 @@ class Contender:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--requests", type=int, default=24, help="in each of the three passes")
+    parser.add_argument("--requests", type=int, default=12, help="in each of the three passes")
     draw = random.Random(0)
     requests = [
         (

@@ -937,7 +937,8 @@ vralloc_status vralloc_anchor_remove(void *ptr, size_t bytes);
 
 /**
  * Gives a pair of functions like malloc and free, for a framework that takes no more than those.
- * They serve `device`, one of the first 32 GPUs, on VRALLOC_NO_STREAM and from any thread. If one
+ * They serve `device`, one of the first 32 GPUs, on VRALLOC_NO_STREAM and from any thread. Like
+ * cudaMalloc, `allocate` gives a context to a thread that has none, even for zero bytes. If either
  * fails, it prints the cause to standard error, and `allocate` returns NULL.
  */
 vralloc_status vralloc_hooks_get(vralloc_device device,

@@ -167,6 +167,10 @@ pub trait Driver: Send + Sync {
     /// Makes `context` current and puts the thread in relaxed capture mode. Calls nest.
     fn enter(&self, context: ContextHandle) -> Result<Entered>;
     fn leave(&self, entered: Entered);
+    /// Makes `context` the thread's for good if it has none, as the first `cudaMalloc` does.
+    fn adopt_unless_bound(&self, _context: ContextHandle) -> Result<()> {
+        Ok(())
+    }
 
     /// The id of the active capture of `stream`, unique in the process.
     fn capture_id(&self, stream: StreamHandle) -> Result<u64>;

@@ -1,5 +1,6 @@
 //! Functions for frameworks whose allocator hook passes nothing but a size or an address.
 
+use std::cell::Cell;
 use std::ffi::{CStr, c_void};
 use std::io::Write;
 use std::ptr::null_mut;
@@ -28,11 +29,23 @@ extern "C" fn allocate_on<const INDEX: i32>(bytes: usize) -> *mut c_void {
 
 #[inline(never)]
 fn allocate(device: vralloc_device, bytes: usize) -> *mut c_void {
+    give_thread_a_context(device);
     let no_stream = std::ptr::without_provenance_mut(usize::MAX);
     let mut block = vralloc_block { ptr: null_mut(), size: 0, device };
     // SAFETY: the output is valid.
     print_failure(unsafe { vralloc_allocate(device, bytes, no_stream, &raw mut block) });
     block.ptr
+}
+
+/// Libraries that call the driver, such as cuBLAS, count on an earlier `cudaMalloc` for that.
+fn give_thread_a_context(device: vralloc_device) {
+    thread_local!(static IS_DONE: Cell<bool> = const { Cell::new(false) });
+    if !IS_DONE.replace(true) {
+        print_failure(call(|allocator| {
+            let context = device.find(allocator)?.context()?;
+            context.driver.adopt_unless_bound(context.handle)
+        }));
+    }
 }
 
 extern "C" fn free(ptr: *mut c_void) {
@@ -48,7 +61,8 @@ fn print_failure(status: vralloc_status) {
 }
 
 /// Gives a pair of functions like malloc and free, for a framework that takes no more than those.
-/// They serve `device`, one of the first 32 GPUs, on VRALLOC_NO_STREAM and from any thread. If one
+/// They serve `device`, one of the first 32 GPUs, on VRALLOC_NO_STREAM and from any thread. Like
+/// cudaMalloc, `allocate` gives a context to a thread that has none, even for zero bytes. If either
 /// fails, it prints the cause to standard error, and `allocate` returns NULL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vralloc_hooks_get(

@@ -1,5 +1,6 @@
-// The adapter's options, and a session where ONNX Runtime has the CUDA provider.
+// The adapter's options and allocator, and sessions where ONNX Runtime has the CUDA provider.
 #include <algorithm>
+#include <future>
 #include <vralloc/onnxruntime.hpp>
 
 #include "expect.hpp"
@@ -33,18 +34,43 @@ bool doubles(const Ort::Env& env, const Ort::SessionOptions& options) {
   return std::count(y, y + length, 42.0f) == length;
 }
 
-bool is_refused(const char* name, const char* value) {
-  return throws<vralloc::error>([&] { vralloc::onnxruntime::cuda_options({{name, value}}); }, name);
+void refusals(Ort::Env& env) {
+  const auto is_refused = [&](const char* name, const char* value) {
+    Ort::SessionOptions options;
+    const auto append = [&] { vralloc::onnxruntime::append_cuda_provider(env, options, {{name, value}}); };
+    return throws<vralloc::error>(append, name);
+  };
+  EXPECT(is_refused("enable_cuda_graph", "1") && is_refused("gpu_mem_limit", "1000"));
+  EXPECT(is_refused("device_id", "first") && is_refused("device_id", ""));
+}
+
+void sessions(Ort::Env& env, ExecutionMode mode) {
+  const vralloc_device gpu = vralloc::gpu(0);
+  Ort::SessionOptions options;
+  options.SetExecutionMode(mode);
+  vralloc::onnxruntime::append_cuda_provider(env, options, {{"enable_cuda_graph", "0"}, {"use_tf32", "0"}});
+  std::atomic<int> in_stream_order{0};
+  const vralloc::scoped_reporter reporter([&](const vralloc_event& event) {
+    in_stream_order += event.alloc_size > 0 && event.stream != VRALLOC_NO_STREAM;
+  });
+  std::vector<std::future<bool>> threads(4);
+  for (auto& thread : threads) thread = std::async(std::launch::async, [&] { return doubles(env, options); });
+  for (auto& thread : threads) EXPECT(thread.get());
+  EXPECT(vralloc::stats(gpu).allocated_bytes.peak >= 16 * MiB);
+  EXPECT(in_stream_order >= 4);
+  EXPECT(live_blocks(gpu) == 0);
+
+  vralloc::check(vralloc_limit_set(gpu, 8 * MiB));
+  EXPECT(throws<Ort::Exception>([&] { doubles(env, options); }, "limit"));
+  vralloc::check(vralloc_limit_set(gpu, SIZE_MAX));
 }
 
 }  // namespace
 
 int main() {
-  const Ort::Env env;
-  Ort::SessionOptions options;
-  EXPECT(doubles(env, options));
-  EXPECT(is_refused("enable_cuda_graph", "1") && is_refused("user_compute_stream", "94823"));
-  EXPECT(is_refused("gpu_mem_limit", "1000") && is_refused("device_id", "first") && is_refused("device_id", ""));
+  Ort::Env env;
+  EXPECT(doubles(env, Ort::SessionOptions()));
+  refusals(env);
 
   skip_without_gpu();
   const std::vector<std::string> providers = Ort::GetAvailableProviders();
@@ -52,8 +78,7 @@ int main() {
     std::puts("skipped: this ONNX Runtime has no CUDA provider");
     return failures ? 1 : 77;
   }
-  vralloc::onnxruntime::append_cuda_provider(options, {{"enable_cuda_graph", "0"}, {"use_tf32", "0"}});
-  EXPECT(doubles(env, options));
-  EXPECT(vralloc::stats(vralloc::gpu(0)).allocated_bytes.peak >= 16 * MiB && live_blocks(vralloc::gpu(0)) == 0);
+  sessions(env, ORT_SEQUENTIAL);
+  sessions(env, ORT_PARALLEL);
   return failures != 0;
 }

@@ -27,6 +27,7 @@ function_table! {
         fn cuCtxGetDevice(device: &mut CUdevice);
         fn cuCtxGetId(context: CUcontext, id: &mut u64);
         fn cuCtxPushCurrent_v2(context: CUcontext);
+        fn cuCtxSetCurrent(context: CUcontext);
         fn cuCtxPopCurrent_v2(context: &mut CUcontext);
         fn cuThreadExchangeStreamCaptureMode(mode: &mut u32);
         fn cuStreamIsCapturing(stream: CUstream, status: &mut u32);

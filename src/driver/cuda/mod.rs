@@ -176,6 +176,13 @@ impl Driver for CudaDriver {
         self.push(context.raw as _)
     }
 
+    fn adopt_unless_bound(&self, context: ContextHandle) -> Result<()> {
+        match self.current_context_id() {
+            0 => self.api.check(self.api.cuCtxSetCurrent(context.raw as _)),
+            _ => Ok(()),
+        }
+    }
+
     fn leave(&self, entered: Entered) {
         self.pop(entered);
     }

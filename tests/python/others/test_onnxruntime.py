@@ -37,6 +37,14 @@ def test_memory_comes_from_the_sessions_gpu_whichever_is_current():
     assert vralloc.memory_allocated(last) == 0
 
 
+def test_a_worker_thread_gets_a_context_as_from_cuda_malloc():
+    (allocate, free), context = hooks(), ctypes.c_void_p()
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(lambda: free(allocate(MIB))).result()
+        thread.submit(call, "cuCtxGetCurrent", ctypes.addressof(context)).result()
+    assert context.value
+
+
 def test_reuse_waits_for_every_stream():
     allocate, free = hooks()
     vralloc.trim(0)
