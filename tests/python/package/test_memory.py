@@ -143,6 +143,8 @@ def test_a_lasting_shortage_and_what_a_spike_leaves_on_the_host_are_each_said_on
             blocks[0].free()
         time.sleep(13)
     """
-    jobs = [start("-c", textwrap.dedent(code), kind, VRALLOC_CONF="limit:64MiB,overflow:1GiB") for kind in ("spike", "")]
+    jobs = [
+        start("-c", textwrap.dedent(code), kind, VRALLOC_CONF="limit:64MiB,overflow:1GiB") for kind in ("spike", "")
+    ]
     said = [finish(job)[1] for job in jobs]
     assert [(errors.count("wake()"), errors.count("no spike")) for errors in said] == [(1, 0), (0, 1)]
