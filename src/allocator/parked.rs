@@ -48,7 +48,7 @@ impl Allocator {
         let caller = Caller::named(self.device_of_parked(id)?, stream)?;
         let address = self.parking.lot(caller.device).take_back(&caller, id, has_changed)?;
         self.record(Call::Park { address }, 0);
-        self.fetch_ahead(&caller, has_changed.then_some(id));
+        self.fetch_ahead(&caller);
         Ok(())
     }
 
@@ -108,7 +108,7 @@ impl Allocator {
         }
         self.record(Call::Unpark { address: block.start }, 0);
         if caller.is_eager {
-            self.fetch_ahead(&caller, None);
+            self.fetch_ahead(&caller);
         }
         Ok((device, block))
     }
@@ -129,7 +129,7 @@ impl Allocator {
 
     /// Fetches the blocks that are needed next, while there is room or a commuter can give way.
     /// Whatever fails here is tried again when the block is asked for.
-    fn fetch_ahead(&self, caller: &Caller<'_>, busy: Option<ParkedId>) {
+    fn fetch_ahead(&self, caller: &Caller<'_>) {
         let lot = || self.parking.lot(caller.device);
         let mut has_unseated = false;
         loop {
@@ -141,7 +141,7 @@ impl Allocator {
             if has_room || wanted.order == Order::Stacked {
                 return;
             }
-            let Some(release) = lot().unseat_for(caller, wanted.id, busy) else { return };
+            let Some(release) = lot().unseat_for(caller, wanted.id) else { return };
             self.release(release);
             has_unseated = true;
         }

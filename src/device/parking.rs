@@ -13,7 +13,9 @@ impl Device {
     /// The most that it could hold now.
     pub fn capacity(&self) -> u64 {
         let free = self.memory_info().map_or(0, |memory| memory.free);
-        self.memory.budget().limit().min(self.reserved_bytes() + free)
+        let may_overflow = self.memory.host_pages().overflow_cap(self.memory.budget()) > 0;
+        let left_free = if may_overflow { self.memory.headroom() } else { 0 };
+        self.memory.budget().limit().min(self.reserved_bytes() + free.saturating_sub(left_free))
     }
 
     /// The private pool of `request`, if its own limit leaves no room for that.

@@ -13,7 +13,7 @@ use super::store::{IdleSlabs, Store};
 use crate::device::{BlockSpec, Device, FreeOrder, PoolChoice, PoolId, RangeInfo, Request};
 use crate::driver::Transfer;
 use crate::error::{Error, Result};
-use crate::units::{Address, Span, StreamHandle};
+use crate::units::{Address, SizeClass, Span, StreamHandle};
 
 /// While more than this part of the capacity is not live, caches give way before parked blocks do.
 const CACHE_SHARE: f64 = 1.0 / 10.0;
@@ -58,6 +58,9 @@ pub struct Lot {
     lanes: Lanes,
     forecast: Forecast,
     serials: u64,
+    /// The commuter that was returned last, if it had changed. Whatever took its seat now would wait
+    /// for the whole of its copy.
+    written_last: Option<ParkedId>,
     /// Each [`Release`] has a reference.
     leavers: Arc<()>,
     /// Sleeps and wakes in progress, which change the pages under blocks.
@@ -126,7 +129,7 @@ impl Lot {
     fn line_up(&mut self, caller: &Caller<'_>, id: ParkedId) {
         let before = self.queue.totals();
         let entry = self.queue.get(id).expect("the block is parked");
-        let (bytes, order) = (entry.bytes, entry.order);
+        let (bytes, order, is_stale) = (entry.bytes, entry.order, entry.copy.is_none());
         let goes_now = entry.is_commuter && before.on_host_only > 0 && self.may_copy(caller, entry);
         let turn = self.queue.next_turn(order);
         self.queue.change(id, |entry| entry.turn = Some(turn));
@@ -134,6 +137,7 @@ impl Lot {
             self.forecast.note_parked(bytes, before.stacked, || caller.device.usage().0);
             self.copy_ahead(caller);
         } else if goes_now {
+            self.written_last = is_stale.then_some(id);
             // It is tried again when the block has to leave.
             let _ = self.copy_out(caller.device, id);
         }
@@ -231,8 +235,10 @@ impl Lot {
         let totals = self.queue.totals();
         let is_hopeless = bytes > device.properties.total_bytes
             || (lack > totals.parked - totals.on_host_only && !device.may_overflow(request));
-        let may_be_cached = allocated + bytes + share(capacity, CACHE_SHARE) < capacity;
-        if is_hopeless || (urgency == Urgency::Early && may_be_cached && full_pool.is_none()) {
+        // A small block needs a new page, which no large hole becomes without a wait.
+        let may_be_cached = SizeClass::of(bytes) == SizeClass::Small
+            || allocated + bytes + share(capacity, CACHE_SHARE) < capacity;
+        if is_hopeless || (urgency == Urgency::Early && may_be_cached) {
             return Vec::new();
         }
         let may_copy = urgency == Urgency::Late || self.forecast.is_short();
@@ -367,13 +373,8 @@ impl Lot {
         Some((wanted(id, entry), room >= entry.bytes + self.forecast.margin()))
     }
 
-    /// Frees a seat for the commuter `id`. It leaves `busy` alone, whose copy has only just begun.
-    pub fn unseat_for(
-        &mut self,
-        caller: &Caller<'_>,
-        id: ParkedId,
-        busy: Option<ParkedId>,
-    ) -> Option<Release> {
+    /// Frees a seat for the commuter `id`.
+    pub fn unseat_for(&mut self, caller: &Caller<'_>, id: ParkedId) -> Option<Release> {
         let turn = self.queue.get(id).ok()?.turn;
         let may_leave =
             |entry: &Entry| entry.last.is_of(&caller.stream) && self.may_copy(caller, entry);
@@ -382,7 +383,7 @@ impl Lot {
         } else {
             let mut later = self.queue.here().take_while(|(_, entry)| entry.turn > turn);
             let is_ready = |entry: &Entry| entry.is_commuter && may_leave(entry);
-            later.find(|(other, entry)| Some(*other) != busy && is_ready(entry))?.0
+            later.find(|(other, entry)| Some(*other) != self.written_last && is_ready(entry))?.0
         };
         self.evict(caller, leaver).ok().map(|(release, _)| release)
     }

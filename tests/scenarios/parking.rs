@@ -72,6 +72,15 @@ fn a_repeated_shortage_is_copied_ahead_and_fetched_ahead_with_no_wait_by_the_hos
 }
 
 #[test]
+fn a_small_request_evicts_one_block() {
+    let rig = Rig::new("limit:640MiB,overflow:1GiB");
+    let stream = rig.attached_stream();
+    park_many(&rig, 50, stream, Order::Stacked);
+    rig.allocate(512, stream);
+    assert_eq!(figure(&rig, HostFigure::ParkedHostBytes), 11 * BLOCK);
+}
+
+#[test]
 fn blocks_in_turn_come_early_and_only_as_many_leave_as_must() {
     let rig = Rig::new("limit:640MiB");
     let stream = rig.attached_stream();
@@ -88,6 +97,24 @@ fn blocks_in_turn_come_early_and_only_as_many_leave_as_must() {
     }
     assert!(figure(&rig, HostFigure::HostBytes) <= 16 * BLOCK);
     rig.assert_sound();
+}
+
+#[test]
+fn a_changed_block_keeps_its_seat_while_it_is_copied_out() {
+    let rig = Rig::new("limit:640MiB");
+    let stream = rig.attached_stream();
+    let parked = park_many(&rig, 50, stream, Order::InTurn);
+    let mut leaving = None;
+    for (step, &id) in parked.iter().cycle().take(200).enumerate() {
+        let block = rig.allocator.borrow_parked(id, stream).unwrap().1;
+        rig.allocator.return_parked(id, stream, true).unwrap();
+        let copies = rig.sim.take_copies();
+        if copies.iter().any(|copy| copy.from == block.start) {
+            leaving = Some(block.start);
+        }
+        assert!(step < 100 || copies.iter().all(|copy| Some(copy.to) != leaving));
+    }
+    assert!(leaving.is_some());
 }
 
 #[test]
