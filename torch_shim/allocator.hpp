@@ -32,6 +32,16 @@ class Allocator final : public NewestAllocator {
     if (blocks_.native.if_started() && !may_be_capturing(device)) blocks_.native.empty_cache(kNoPool);
   }
 
+  // To PyTorch's history and profiler, a block is freed when it is parked and made when it returns.
+  void disown(c10::DataPtr data, const BlockFacts &block) {
+    data.release_context();
+    blocks_.report_parking(block, false);
+  }
+  c10::DataPtr adopt(const BlockFacts &block) {
+    blocks_.report_parking(block, true);
+    return owned(block.ptr, block.device);
+  }
+
   void serve_plain_memory() { blocks_.needs_plain_memory = true; }
   void pass_for_native() { passes_for_native_ = true; }
 

@@ -114,6 +114,11 @@ class Blocks {
     return delta;
   }
 
+  void report_parking(const BlockFacts &block, bool is_back) {
+    if (history.enabled()) is_back ? history.allocated(block) : history.freeing(block);
+    tell_profiler(block, (is_back ? 1 : -1) * static_cast<int64_t>(block.size));
+  }
+
   void annotate(void *ptr, std::string metadata) {
     const auto facts = facts_of(ptr);
     if (!facts || !kAnnotateAction) return;

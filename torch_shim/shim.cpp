@@ -5,6 +5,7 @@
 
 #include "allocator.hpp"
 #include "pinned.hpp"
+#include "saved_tensors.hpp"
 
 namespace vralloc_torch {
 namespace {
@@ -12,7 +13,9 @@ namespace {
 void make_room(vralloc_device device, size_t, void *) noexcept {
   if (device.kind != VRALLOC_CUDA) return;
   try {
-    Allocator::instance->make_room(static_cast<DeviceIndex>(device.index));
+    const auto index = static_cast<DeviceIndex>(device.index);
+    Allocator::instance->make_room(index);
+    Parking::of(index).make_room(index);
   } catch (const std::exception &error) {
     TORCH_WARN("vralloc could not have PyTorch make room: ", error.what());
   }
@@ -53,6 +56,7 @@ void start() {
     return;
   }
   replace_allocator();
+  SavedTensors::follow();
   warn_of_ignored_settings();
   disable_nccl_registration();
   if (announces_itself) {

@@ -12,12 +12,16 @@ namespace vralloc_torch {
 // One device's streams that are attached to vralloc, so that frees on them record no event.
 class OwnStreams {
  public:
+  // An external stream's id is its handle, and a pooled stream's is a small number.
+  static bool is_own(c10::cuda::CUDAStream stream, cudaStream_t handle) {
+    const auto id = static_cast<uintptr_t>(stream.id());
+    return handle == nullptr || (id < kMost && id != reinterpret_cast<uintptr_t>(handle));
+  }
+
   // The first call for a stream that PyTorch owns attaches it.
   void attach(c10::cuda::CUDAStream stream, cudaStream_t handle) {
+    if (handle == nullptr || !is_own(stream, handle)) return;
     const auto id = static_cast<uintptr_t>(stream.id());
-    if (handle == nullptr) return;
-    // An external stream's id is its handle, and a pooled stream's is a small number.
-    if (id >= attached_.size() || id == reinterpret_cast<uintptr_t>(handle)) return;
     if (C10_UNLIKELY(attached_[id].load(std::memory_order_acquire) == nullptr)) {
       // Attachments are counted and these never end, so two threads may both attach.
       // Its captures are not announced, since any library may begin one behind PyTorch's back.
@@ -36,7 +40,9 @@ class OwnStreams {
   }
 
  private:
-  std::array<std::atomic<cudaStream_t>, 1024> attached_{};
+  static constexpr size_t kMost = 1024;
+
+  std::array<std::atomic<cudaStream_t>, kMost> attached_{};
   std::atomic<cudaStream_t> behind_default_{nullptr};
 };
 

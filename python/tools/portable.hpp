@@ -9,12 +9,16 @@
 
 #include <new>
 
-// It moved into the C library in glibc 2.34, with a new version.
+// These moved into the C library in glibc 2.34, with a new version.
 #ifdef __x86_64__
-__asm__(".symver dladdr, dladdr@GLIBC_2.2.5");
+#define USE_FIRST_VERSION(name) __asm__(".symver " #name ", " #name "@GLIBC_2.2.5")
 #else
-__asm__(".symver dladdr, dladdr@GLIBC_2.17");
+#define USE_FIRST_VERSION(name) __asm__(".symver " #name ", " #name "@GLIBC_2.17")
 #endif
+USE_FIRST_VERSION(dladdr);
+USE_FIRST_VERSION(dlopen);
+USE_FIRST_VERSION(dlsym);
+USE_FIRST_VERSION(pthread_mutex_trylock);
 
 // "There may be other threads" is always a safe answer.
 #define __libc_single_threaded vralloc_single_threaded

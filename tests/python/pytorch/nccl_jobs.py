@@ -41,6 +41,22 @@ def fsdp2():
     return list(train(model))
 
 
+def short_of_memory():
+    """Both again, which under vralloc park what they save."""
+    if torch.cuda.get_allocator_backend() != "vralloc":
+        return ddp() + fsdp2()
+    vralloc = sys.modules["vralloc"]
+    vralloc.configure(limit="1100MiB", overflow="2GiB")
+    losses = []
+    for job in (ddp, fsdp2):
+        torch.cuda.reset_peak_memory_stats()
+        losses += job()
+        assert vralloc.memory_stats()["peak_parked_host_bytes"] > 0
+    vralloc.configure(limit=None, overflow=None)
+    vralloc.Pool.default().wake()
+    return losses
+
+
 def graphed_collective():
     """The ranks' tensors lie differently, as they do once their work differs."""
     padding = torch.empty((1 + 3 * dist.get_rank()) << 18, device="cuda")
@@ -81,7 +97,7 @@ def main(rank, folder):
     os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="REG", NCCL_DEBUG_FILE=f"{folder}/{rank}.log")
     device = torch.device("cuda", 0)
     dist.init_process_group("nccl", f"file://{folder}/store", rank=rank, world_size=2, device_id=device)
-    results = {job.__name__: job() for job in (ddp, fsdp2, graphed_collective)}
+    results = {job.__name__: job() for job in (ddp, fsdp2, short_of_memory, graphed_collective)}
     results["registered_pool"], results["segments"] = registered_pool()
     print(json.dumps({**results, "allocator": torch.cuda.get_allocator_backend()}), flush=True)
     dist.destroy_process_group()

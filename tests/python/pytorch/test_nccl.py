@@ -31,7 +31,7 @@ def ranks(tmp_path_factory):
     return found
 
 
-@pytest.mark.parametrize("job", ["ddp", "fsdp2", "graphed_collective", "registered_pool"])
+@pytest.mark.parametrize("job", ["ddp", "fsdp2", "short_of_memory", "graphed_collective", "registered_pool"])
 def test_results_equal_pytorchs_bit_for_bit(ranks, job):
     native, ours = ([rank[job] for rank in ranks[name]] for name in ("native", "vralloc"))
     assert ours == native and len(ours) == 2

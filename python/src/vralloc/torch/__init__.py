@@ -10,8 +10,9 @@ from vralloc import _scopes
 from vralloc._errors import Error
 from vralloc._library import c_api
 from vralloc.torch import _client, _frameworks, _holders, _shim
+from vralloc.torch._weights import park_weights
 
-__all__ = ["install"]
+__all__ = ["install", "park_weights"]
 
 _SWITCH = "VRALLOC_TORCH"
 _installing = threading.Lock()
