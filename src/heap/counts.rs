@@ -34,23 +34,23 @@ impl Counts {
     #[inline(always)]
     pub(super) fn allocate(&mut self, class: SizeClass, requested: u64, len: u64) -> bool {
         self.live_bytes += len;
-        self.lease.allocate(class, requested, len) || self.renew_lease(class)
+        self.lease.allocate(class, requested, len) || self.renew_lease()
     }
 
     #[inline(always)]
     pub(super) fn free_and_deactivate(&mut self, class: SizeClass, requested: u64, len: u64) {
         self.live_bytes -= len;
         if !self.lease.free(class, requested, len) {
-            self.renew_lease(class);
+            self.renew_lease();
         }
     }
 
     #[cold]
     #[inline(never)]
-    fn renew_lease(&mut self, busier: SizeClass) -> bool {
+    fn renew_lease(&mut self) -> bool {
         let fits = self.end_lease();
         if fits {
-            self.lease.renew(self.members.iter_mut(), busier);
+            self.lease.renew(self.members.iter_mut());
         }
         fits
     }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use crossbeam_utils::CachePadded;
 
 use super::Foreign;
-use super::ledger::{Amounts, Ledger, Totals};
+use super::ledger::{Amounts, Ledger, SHARES, Totals};
 use crate::policy::tuning::{
     BORROWINGS_FOR_SHARED_LEDGER, CALLS_FOR_OWN_LEDGER, HEAPS_IN_A_CALL, MOST_OWN_LEDGERS,
     TRIES_FOR_EACH_LENDER,
@@ -163,9 +163,8 @@ impl Member {
         self.count(|ledger| ledger.count_calls(added, rises))
     }
 
-    /// See [`Ledger::room_by_class`].
-    pub(super) fn own_room(&self, busier: SizeClass) -> Option<[Amounts; 2]> {
-        self.has_own_ledger.then(|| self.ledger.room_by_class(busier))
+    pub(super) fn own_room(&self) -> Option<[Amounts; SHARES]> {
+        self.has_own_ledger.then(|| self.ledger.room())
     }
 
     /// Counts a free. The block stays active until [`Member::deactivate`].

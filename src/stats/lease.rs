@@ -1,20 +1,19 @@
-//! Three counters that stand in for a heap's ledgers on the cached path.
+//! A few counters that stand in for a heap's ledgers on the cached path.
 //!
 //! A lease is some of the room that the ledgers have left under every peak. While the calls stay
 //! within it no peak can rise, so the ledgers need not hear of them until somebody looks.
 
-use super::Member;
-use super::ledger::Amounts;
+use super::ledger::{Amounts, SHARES};
+use super::{Member, Share};
 use crate::units::SizeClass;
 
-/// Each array is by size class.
 #[derive(Default)]
 pub struct Lease {
     /// Without it, each call is passed on at once.
     is_granted: bool,
-    room: [Amounts; 2],
-    granted: [Amounts; 2],
-    /// Since it was granted.
+    room: [Amounts; SHARES],
+    granted: [Amounts; SHARES],
+    /// Since it was granted, by size class.
     added: [Amounts; 2],
 }
 
@@ -27,12 +26,14 @@ impl Lease {
     #[inline(always)]
     #[must_use]
     pub fn allocate(&mut self, class: SizeClass, requested: u64, len: u64) -> bool {
-        let (room, added) = (&mut self.room[class as usize], &mut self.added[class as usize]);
         let mut signs = 0;
         for (kind, amount) in amounts(requested, len).into_iter().enumerate() {
-            added[kind] = added[kind].wrapping_add(amount);
-            room[kind] -= amount;
-            signs |= room[kind];
+            let added = &mut self.added[class as usize][kind];
+            *added = added.wrapping_add(amount);
+            for share in [Share::All, class.into()] {
+                self.room[share as usize][kind] -= amount;
+                signs |= self.room[share as usize][kind];
+            }
         }
         signs >= 0
     }
@@ -41,8 +42,10 @@ impl Lease {
     #[inline(always)]
     #[must_use]
     pub fn free(&mut self, class: SizeClass, requested: u64, len: u64) -> bool {
-        let room = &mut self.room[class as usize];
-        amounts(requested, len).iter().zip(room).for_each(|(amount, room)| *room += amount);
+        for share in [Share::All, class.into()] {
+            let room = &mut self.room[share as usize];
+            amounts(requested, len).iter().zip(room).for_each(|(amount, room)| *room += amount);
+        }
         self.is_granted
     }
 
@@ -53,8 +56,8 @@ impl Lease {
 
     /// How far it has raised the live amounts of `class`.
     pub fn rise(&self, class: SizeClass) -> Amounts {
-        let (granted, room) = (self.granted[class as usize], self.room[class as usize]);
-        std::array::from_fn(|kind| granted[kind] - room[kind])
+        let share = Share::from(class) as usize;
+        std::array::from_fn(|kind| self.granted[share][kind] - self.room[share][kind])
     }
 
     /// Passes on what it has counted. If this gives false, [`Member::borrow`] must follow.
@@ -66,10 +69,10 @@ impl Lease {
     }
 
     /// Takes a new lease, if all of `members` have room of their own. The last one has ended.
-    pub fn renew<'a>(&mut self, members: impl Iterator<Item = &'a mut Member>, busier: SizeClass) {
-        let mut least = [[i64::MAX; 3]; 2];
+    pub fn renew<'a>(&mut self, members: impl Iterator<Item = &'a mut Member>) {
+        let mut least = [[i64::MAX; 3]; SHARES];
         for member in members {
-            let Some(room) = member.own_room(busier) else { return };
+            let Some(room) = member.own_room() else { return };
             let both = least.as_flattened_mut().iter_mut().zip(room.as_flattened());
             both.for_each(|(least, &room)| *least = room.min(*least));
         }

@@ -12,7 +12,7 @@ use super::{Foreign, Gauge, Share};
 use crate::units::SizeClass;
 
 pub(super) const GAUGES: usize = Gauge::ActiveBytes as usize + 1;
-const SHARES: usize = Share::ALL.len();
+pub(super) const SHARES: usize = Share::ALL.len();
 
 type Grid = [[i64; GAUGES]; SHARES];
 
@@ -88,18 +88,11 @@ impl Ledger {
         }
     }
 
-    /// How far each size class may rise, both at once, with no quota overdrawn. Of the room that
-    /// they share, `busier` gets most.
-    pub fn room_by_class(&self, busier: SizeClass) -> [Amounts; 2] {
-        let [all, small, large] = self.room.map(|[blocks, requested, bytes, active, its_bytes]| {
+    /// How far each share may rise with no quota overdrawn.
+    pub fn room(&self) -> [Amounts; SHARES] {
+        self.room.map(|[blocks, requested, bytes, active, its_bytes]| {
             [blocks.min(active), requested, bytes.min(its_bytes)]
-        });
-        let (mut room, busier) = ([small, large], busier as usize);
-        for (kind, all) in all.into_iter().enumerate() {
-            room[1 - busier][kind] = room[1 - busier][kind].min(all / 4);
-            room[busier][kind] = room[busier][kind].min(all - room[1 - busier][kind]);
-        }
-        room
+        })
     }
 
     /// Takes over everything that `other` has counted.

@@ -90,6 +90,7 @@ named! {
 }
 
 impl From<SizeClass> for Share {
+    #[inline(always)]
     fn from(class: SizeClass) -> Share {
         match class {
             SizeClass::Small => Share::Small,
