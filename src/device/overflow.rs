@@ -41,11 +41,11 @@ pub fn room_to_return(memory: &Memory, stats: &Stats) -> Option<u64> {
     let is_own = |context: &Arc<Context>| context.handle.device == memory.device().index;
     let context = memory.all_contexts().into_iter().find(|it| is_own(it) && it.is_alive())?;
     let free = context.enter().map(|_entry| memory.look_at_free_bytes()).ok()?;
-    let [reserved, active, split] =
-        [Gauge::ReservedBytes, Gauge::ActiveBytes, Gauge::InactiveSplitBytes]
+    let [reserved, live, split] =
+        [Gauge::ReservedBytes, Gauge::AllocatedBytes, Gauge::InactiveSplitBytes]
             .map(|it| stats[it].current);
     let off_device = stats[HostFigure::OverflowBytes] + stats[HostFigure::AsleepBytes];
-    let cached = (reserved + off_device).saturating_sub(active + split);
+    let cached = (reserved + off_device).saturating_sub(live + split);
     Some(free.saturating_sub(memory.headroom()).min(memory.budget().room()) + cached)
 }
 
