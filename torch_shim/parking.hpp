@@ -149,7 +149,7 @@ class Parking {
       while (std::string_view(option_at(found).name) != "overflow") ++found;
       return found;
     }();
-    return std::string_view(option_at(index).value) != "none";
+    return std::strtod(option_at(index).value, nullptr) > 0;  // A size or a percentage, or "none".
   }
 
   static vralloc_option option_at(size_t index) {

@@ -3,6 +3,7 @@
 use super::{Device, PoolId, Request};
 use crate::error::Result;
 use crate::order::ResolvedStream;
+use crate::pools::HeapGuard;
 use crate::units::StreamHandle;
 
 impl Device {
@@ -16,6 +17,13 @@ impl Device {
         let may_overflow = self.memory.host_pages().overflow_cap(self.memory.budget()) > 0;
         let left_free = if may_overflow { self.memory.headroom() } else { 0 };
         self.memory.budget().limit().min(self.reserved_bytes() + free.saturating_sub(left_free))
+    }
+
+    /// The bytes of live blocks, but for what has overflowed or is asleep.
+    pub fn live_bytes_here(&self) -> u64 {
+        let elsewhere =
+            |heap: HeapGuard<'_>| heap.extents().overflow_bytes() + heap.extents().asleep_bytes();
+        self.usage().0.saturating_sub(self.pools.heaps().each().map(elsewhere).sum())
     }
 
     /// The private pool of `request`, if its own limit leaves no room for that.

@@ -134,7 +134,7 @@ impl Lot {
         let turn = self.queue.next_turn(order);
         self.queue.change(id, |entry| entry.turn = Some(turn));
         if order == Order::Stacked {
-            self.forecast.note_parked(bytes, before.stacked, || caller.device.usage().0);
+            self.forecast.note_parked(bytes, before.stacked, || caller.device.live_bytes_here());
             self.copy_ahead(caller);
         } else if goes_now {
             self.written_last = is_stale.then_some(id);
@@ -229,7 +229,7 @@ impl Lot {
     ) -> Vec<Release> {
         let (device, bytes) = (caller.device, request.block.bytes);
         let full_pool = device.pool_at_its_limit(request);
-        let (allocated, capacity) = (device.usage().0, device.capacity());
+        let (allocated, capacity) = (device.live_bytes_here(), device.capacity());
         let share = |bytes: u64, share: f64| (bytes as f64 * share) as u64;
         let lack = (allocated + bytes).saturating_sub(capacity);
         let totals = self.queue.totals();
@@ -369,7 +369,7 @@ impl Lot {
     /// The first block on the host that the caller's stream will need, and whether it has room.
     pub fn next_to_fetch(&self, caller: &Caller<'_>) -> Option<(Wanted, bool)> {
         let (id, entry) = self.queue.away().find(|(_, entry)| entry.last.is_of(&caller.stream))?;
-        let room = caller.device.capacity().saturating_sub(caller.device.usage().0);
+        let room = caller.device.capacity().saturating_sub(caller.device.live_bytes_here());
         Some((wanted(id, entry), room >= entry.bytes + self.forecast.margin()))
     }
 

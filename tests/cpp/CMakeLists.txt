@@ -80,6 +80,8 @@ program(example_rmm_buffer ../../examples/rmm_buffer.cpp rmm_library)
 program(example_guards ../../examples/guards.cpp)
 add_test(NAME example_guards COMMAND example_guards)
 program(example_larger_than_memory ../../examples/larger_than_memory.cu)
+add_test(NAME example_larger_than_memory COMMAND sh -c "$<TARGET_FILE:example_larger_than_memory> || exit 1")
+set_tests_properties(example_larger_than_memory PROPERTIES SKIP_REGULAR_EXPRESSION "no GPU")
 
 if(ONNXRUNTIME_PREFIX)
   find_path(onnxruntime_headers onnxruntime_cxx_api.h PATHS ${ONNXRUNTIME_PREFIX}/include

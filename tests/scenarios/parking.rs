@@ -81,6 +81,18 @@ fn a_small_request_evicts_one_block() {
 }
 
 #[test]
+fn a_sleeping_pool_takes_no_room_from_parked_blocks() {
+    let rig = Rig::new("limit:640MiB");
+    let (stream, pool) = (rig.attached_stream(), rig.gpu().create_pool("", false).unwrap());
+    rig.allocate_in(pool, 512 * MIB, stream);
+    rig.allocator.sleep(pool, true).unwrap();
+    let mut parked = park_many(&rig, 50, stream, Order::Stacked);
+    assert_eq!(figure(&rig, HostFigure::ParkedHostBytes), 10 * BLOCK);
+    unpark_all(&rig, parked.split_off(35), stream);
+    assert_eq!(figure(&rig, HostFigure::ParkedHostBytes), 0);
+}
+
+#[test]
 fn blocks_in_turn_come_early_and_only_as_many_leave_as_must() {
     let rig = Rig::new("limit:640MiB");
     let stream = rig.attached_stream();
