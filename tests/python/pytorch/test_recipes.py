@@ -1,6 +1,5 @@
 """The programs in the manual's recipes run as they stand."""
 
-import importlib.util
 import re
 from pathlib import Path
 
@@ -10,11 +9,11 @@ from processes import finish, run, start
 
 PAGE = (Path(__file__).parents[3] / "docs/recipes.md").read_text(encoding="utf-8")
 PROGRAMS = dict(re.findall(r"(?ms)^## ([^\n]+)\n(?:(?!^## ).)*?^```python\n(.*?)^```", PAGE))
-SELF_CHECKING = ["Coming from expandable segments", "Surviving a spike", "Sleep in a training loop"]
+SELF_CHECKING = ["Surviving a spike", "Sleep in a training loop"]
 
 
 def test_no_program_is_left_out():
-    assert set(PROGRAMS) == {*SELF_CHECKING, "JAX", "Hunting a leak"}
+    assert set(PROGRAMS) == {*SELF_CHECKING, "Hunting a leak"}
 
 
 @pytest.mark.device
@@ -22,12 +21,6 @@ def test_no_program_is_left_out():
 def test_its_own_assertions_hold(name):
     assert "assert " in PROGRAMS[name]
     run(PROGRAMS[name])
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="needs JAX")
-def test_jax():
-    assert "vralloc:" not in run(PROGRAMS["JAX"])[1]
 
 
 @pytest.mark.device
