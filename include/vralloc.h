@@ -947,7 +947,8 @@ vralloc_status vralloc_hooks_get(vralloc_device device,
 
 /**
  * Promises not to touch or free a GPU block until it is asked for. All its uses so far are queued
- * on `stream`, or ordered before it; that stream must not be capturing.
+ * on `stream`, or ordered before it; that stream must not be capturing. A block that
+ * vralloc_block_use has given to another stream is refused with VRALLOC_UNSUPPORTED.
  *
  * If memory is short, the bytes that were requested go to pinned host memory, within the cap of the
  * option `overflow` if that is set. They may come back at another address, with the usual
@@ -957,10 +958,12 @@ vralloc_status vralloc_hooks_get(vralloc_device device,
 vralloc_status vralloc_park(void *ptr, void *stream, uint32_t flags, vralloc_parked *out);
 
 /**
- * Ends the handle, and gives an ordinary block for work queued on `stream` from now on. The host
+ * Ends the handle, and gives an ordinary block, as if it had just been allocated on `stream`. The host
  * waits for a copy only if `stream` is capturing. Blocks that are needed next start to come back.
  */
-vralloc_status vralloc_unpark(vralloc_parked parked, void *stream, vralloc_block *out);
+vralloc_status vralloc_unpark(vralloc_parked parked,
+                              void *stream,
+                              vralloc_block *out);
 
 /**
  * Like vralloc_unpark, but the handle keeps the block, which stays in place until it is returned.

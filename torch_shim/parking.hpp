@@ -39,8 +39,9 @@ class SavedStorage {
     const auto block = must_stay_ ? std::nullopt : block_of(storage_, stream_.stream());
     if (!block) return Outcome::kNever;
     c10::DataPtr &data = storage_.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
-    // It refuses while the stream is capturing.
-    if (vralloc_park(data.get(), stream_.stream(), 0, &parked_) != VRALLOC_OK) return Outcome::kNotYet;
+    // It refuses for good after `record_stream`, and for now while the stream is capturing.
+    const vralloc_status status = vralloc_park(data.get(), stream_.stream(), 0, &parked_);
+    if (status != VRALLOC_OK) return status == VRALLOC_UNSUPPORTED ? Outcome::kNever : Outcome::kNotYet;
     c10::DataPtr parked = std::exchange(data, c10::DataPtr(nullptr, data.device()));
     Allocator::instance->disown(std::move(parked), facts(block->ptr, block->size));
     return Outcome::kParked;

@@ -97,14 +97,14 @@ impl Allocator {
                 }
             }
         };
-        // A graph must keep the memory, and a plain free must follow this stream too.
-        let is_elsewhere = || !self.block_around(block.start).is_ok_and(|own| own.stream == stream);
-        if !caller.is_eager || (is_for_good && is_elsewhere()) {
+        // A graph must keep the memory.
+        if !caller.is_eager {
             let marked = self.mark_used(block.start, stream);
             marked.inspect_err(|_| self.parking.lot(device).cancel_loan(device, id))?;
         }
         if is_for_good {
             self.parking.lot(device).forget(id);
+            device.unmark_parked(block.start, id.0, Some(&caller.stream));
         }
         self.record(Call::Unpark { address: block.start }, 0);
         if caller.is_eager {
@@ -118,7 +118,7 @@ impl Allocator {
         let (Wanted { id, block, pool, .. }, stream) = (wanted, caller.stream.handle);
         let request = Request { block, stream, pool, may_overflow: true, is_optional };
         let address = self.allocate_uncached(caller.device, &request)?.start;
-        let fetched = self.parking.lot(caller.device).fetch(caller, id, address);
+        let fetched = self.parking.lot(caller.device).fetch(caller, id, address, is_optional);
         match fetched {
             Ok(true) => {}
             Ok(false) => self.free_surely(address, FreeOrder::Allocating),

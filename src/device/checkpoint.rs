@@ -45,6 +45,10 @@ pub fn restore(
     // A heap that is growing has a hole set aside, which a saved block may lie in.
     let turn = pools.turn_alone();
     let changes = pools.with_all_heaps(&pool, |_, heaps| -> Result<_> {
+        let mut notes = heaps.iter().flat_map(|heap| heap.notes().values());
+        if notes.any(|notes| notes.parked_as.is_some()) {
+            return Err(Error::invalid_state("a pool with parked blocks cannot be restored"));
+        }
         let targets = locate(heaps, saved)?;
         let kept: HashSet<&SavedBlock> = saved.iter().collect();
         let freed = heaps.iter_mut().flat_map(|heap| free_all_but(heap, &kept)).collect();

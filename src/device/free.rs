@@ -1,7 +1,7 @@
 //! Freeing a block that the [cached path](cached) could not: deciding what must finish before its
 //! range is used again.
 //!
-//! A free fails, leaving its block live, only if the driver cannot say whether a graph is being
+//! A free fails, leaving its block live, only if it is parked, or the driver cannot say whether a graph is being
 //! captured. Work that cannot be fenced now is left to a later fence or drain.
 
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use super::describe::{RangeInfo, describe_block, find_block};
 use super::fencing::{self, Poll};
 use super::{backlog, cache_cap, cached, graphs, trim};
 use crate::driver::{CaptureStatus, Place};
-use crate::error::{Result, unless_exiting};
+use crate::error::{Error, Result, unless_exiting};
 use crate::heap::{FreeOrder, Notes, Order};
 use crate::memory::Memory;
 use crate::order::{Attachment, Barrier, Capture, Hold, Stream, Streams};
@@ -122,6 +122,9 @@ fn users_of(
         FreeOrder::Allocating | FreeOrder::Cached | FreeOrder::Idle => None,
     };
     let (heap, node) = find_block(pools, index, address)?;
+    if heap.parked_as(node).is_some() {
+        return Err(Error::invalid_state(format!("{address} is parked: free it by its handle")));
+    }
     let own = heap.stream_of(node).clone();
     let mut others = heap.notes().get(&node).map_or(Vec::new(), |notes| notes.uses.clone());
     drop(heap);

@@ -99,7 +99,10 @@ impl<'a> Checks<'a> {
             FreeOrder::Allocating | FreeOrder::Cached | FreeOrder::Idle => None,
         };
         let heap = self.pools.heaps().open(index);
-        let node = heap.ranges().find_block(address).filter(|_| !heap.is_for_graphs());
+        let node = heap
+            .ranges()
+            .find_block(address)
+            .filter(|&node| !heap.is_for_graphs() && heap.parked_as(node).is_none());
         let Some(node) = node else { return Ok(None) };
         let (block, pool) = (describe_block(&heap, node), heap.pool().clone());
         let own = heap.stream_of(node).clone();

@@ -1,14 +1,64 @@
 //! What the layer of parked blocks asks of a device.
 
+use std::sync::Arc;
+
+use super::describe::find_block;
 use super::{Device, PoolId, Request};
-use crate::error::Result;
-use crate::order::ResolvedStream;
+use crate::error::{Error, Result};
+use crate::order::{ResolvedStream, Stream};
 use crate::pools::HeapGuard;
-use crate::units::StreamHandle;
+use crate::range::NodeId;
+use crate::units::{Address, StreamHandle};
 
 impl Device {
     pub fn resolve(&self, stream: StreamHandle) -> Result<ResolvedStream> {
         self.streams.resolve(stream)
+    }
+
+    /// Marks a live block as parked under `handle`, after the work of `stream` alone.
+    pub fn mark_parked(&self, address: Address, handle: u64, stream: &Stream) -> Result<()> {
+        let gone = || Error::invalid_state(format!("{address} has just been freed"));
+        let index = self.memory.heap_at(address).ok_or_else(gone)?;
+        let (mut heap, node) = find_block(&self.pools, index, address)?;
+        let notes = heap.notes_mut(node);
+        if notes.parked_as.is_some() {
+            return Err(Error::invalid_state(format!("{address} is parked already")));
+        }
+        if notes.uses.iter().any(|user| user.handle != stream.handle) {
+            return Err(Error::unsupported("a block that another stream uses cannot be parked"));
+        }
+        (notes.parked_as, notes.uses) = (Some(handle), Vec::new());
+        Ok(())
+    }
+
+    fn find_parked(&self, address: Address, handle: u64) -> Option<(HeapGuard<'_>, NodeId)> {
+        let found = find_block(&self.pools, self.memory.heap_at(address)?, address).ok();
+        found.filter(|(heap, node)| heap.parked_as(*node) == Some(handle))
+    }
+
+    /// A block in a plain allocation dies with its context.
+    pub fn still_has_parked(&self, address: Address, handle: u64) -> bool {
+        let mortal = |heap: HeapGuard<'_>| {
+            (!heap.strategy().has_pages()).then(|| heap.stream().context.clone())
+        };
+        let found = self.find_parked(address, handle).map(|(heap, _)| mortal(heap));
+        found.is_some_and(|context| context.is_none_or(|context| context.is_alive()))
+    }
+
+    /// Makes it an ordinary block again, and that of `stream` if there is one. False if it is gone.
+    pub fn unmark_parked(
+        &self,
+        address: Address,
+        handle: u64,
+        stream: Option<&Arc<Stream>>,
+    ) -> bool {
+        let Some((mut heap, node)) = self.find_parked(address, handle) else { return false };
+        heap.notes_mut(node).parked_as = None;
+        if let Some(stream) = stream {
+            heap.notes_mut(node).uses.clear();
+            heap.assign_stream(node, stream);
+        }
+        true
     }
 
     /// The most that it could hold now.

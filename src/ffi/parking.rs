@@ -18,7 +18,8 @@ pub const VRALLOC_PARK_IN_TURN: u32 = 1;
 pub const VRALLOC_PARKED_UNCHANGED: u32 = 1;
 
 /// Promises not to touch or free a GPU block until it is asked for. All its uses so far are queued
-/// on `stream`, or ordered before it; that stream must not be capturing.
+/// on `stream`, or ordered before it; that stream must not be capturing. A block that
+/// vralloc_block_use has given to another stream is refused with VRALLOC_UNSUPPORTED.
 ///
 /// If memory is short, the bytes that were requested go to pinned host memory, within the cap of the
 /// option `overflow` if that is set. They may come back at another address, with the usual
@@ -40,7 +41,7 @@ pub unsafe extern "C" fn vralloc_park(
     })
 }
 
-/// Ends the handle, and gives an ordinary block for work queued on `stream` from now on. The host
+/// Ends the handle, and gives an ordinary block, as if it had just been allocated on `stream`. The host
 /// waits for a copy only if `stream` is capturing. Blocks that are needed next start to come back.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vralloc_unpark(

@@ -17,6 +17,8 @@ pub struct Notes {
     pub export: Option<u128>,
     /// The processes that have mapped its pages, once for each mapping.
     pub importers: Vec<i32>,
+    /// The handle under which it is parked. Until that ends, the program cannot free it.
+    pub parked_as: Option<u64>,
     /// Its guard zone has been filled, and can be checked.
     pub is_guarded: bool,
     /// It was placed on host pages, which a wake may be swapping.

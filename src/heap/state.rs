@@ -118,6 +118,10 @@ impl Heap {
         &self.notes
     }
 
+    pub fn parked_as(&self, block: NodeId) -> Option<u64> {
+        self.notes.get(&block)?.parked_as
+    }
+
     pub fn captures(&self) -> &[Arc<Capture>] {
         &self.captures
     }
@@ -270,10 +274,14 @@ impl Heap {
         Label { requested: spec.bytes, stream: self.stream.serial, tag: spec.tag }
     }
 
-    /// Makes `stream`, which need not be the heap's own, the stream of a block just placed.
+    /// Makes `stream`, which need not be the heap's own, the stream of a block.
     pub fn assign_stream(&mut self, block: NodeId, stream: &Arc<Stream>) {
+        let former = self.ranges[block].label.stream;
+        if former != self.stream.serial {
+            self.guests.remove_block(former);
+        }
+        self.ranges.relabel(block, stream.serial);
         if !Arc::ptr_eq(stream, &self.stream) {
-            self.ranges.relabel(block, stream.serial);
             self.guests.add_block(stream);
         }
     }

@@ -69,6 +69,10 @@ pub struct Lot {
     refusal: Option<Error>,
 }
 
+fn lost() -> Error {
+    Error::invalid_state("the block was lost when its GPU was reset")
+}
+
 fn wanted(id: ParkedId, entry: &Entry) -> Wanted {
     let block = BlockSpec { tag: entry.tag, ..BlockSpec::of(entry.bytes) };
     let pool = entry.pool.map_or(PoolChoice::DEFAULT, PoolChoice::by_thread);
@@ -83,9 +87,6 @@ impl Lot {
         order: Order,
     ) -> Result<ParkedId> {
         let address = block.span.start;
-        if self.queue.has(address) {
-            return Err(Error::invalid_state(format!("{address} is parked already")));
-        }
         let entry = Entry {
             last: caller.now()?,
             bytes: block.requested,
@@ -100,6 +101,7 @@ impl Lot {
         };
         self.serials += 1;
         let id = ParkedId::new(self.serials, caller.device.id.index);
+        caller.device.mark_parked(address, id.0, &caller.stream)?;
         self.queue.insert(id, entry);
         self.line_up(caller, id);
         Ok(id)
@@ -118,7 +120,7 @@ impl Lot {
         let now = caller.now()?;
         let stale = self.queue.change(id, |entry| {
             entry.last = now;
-            entry.copy.take_if(|_| has_changed)
+            entry.copy.take_if(|copy| has_changed || copy.is_lost())
         });
         stale.into_iter().for_each(|copy| self.store.put_back(copy));
         self.line_up(caller, id);
@@ -213,6 +215,7 @@ impl Lot {
             let address = entry.address.take().expect("the block is on the GPU");
             (address, entry.bytes, std::mem::take(&mut entry.is_early))
         });
+        caller.device.unmark_parked(address, id.0, None);
         if was_early {
             self.forecast.note_wasted_fetch(bytes);
         }
@@ -284,13 +287,16 @@ impl Lot {
         let Some(start) = entry.address else {
             let copy = entry.copy.as_ref().expect("a block that has left has a copy");
             if copy.is_lost() {
-                return Err(Error::invalid_state("the block was lost when its GPU was reset"));
+                return Err(lost());
             }
             return Ok(match caller.can_order(&copy.last) {
                 true => Loan::OnceFetched(wanted(id, entry)),
                 false => Loan::OnceHostHasWaited(copy.last.clone()),
             });
         };
+        if !caller.device.still_has_parked(start, id.0) {
+            return Err(lost());
+        }
         if !caller.follow(&entry.last)? {
             return Ok(Loan::OnceHostHasWaited(entry.last.clone()));
         }
@@ -316,11 +322,12 @@ impl Lot {
         let entry = self.unlent(id)?;
         let (address, last) = (entry.address, entry.last.clone());
         let can_order = last.has_an_event() && device.driver.can_wait_across_streams();
-        let release = address.map(|address| {
-            let order = self.order_aside(device, &last, can_order);
-            let order = order.unwrap_or(FreeOrder::On(StreamHandle::NONE));
-            Release { address, order, _leaver: self.leavers.clone() }
-        });
+        let release =
+            address.filter(|&address| device.unmark_parked(address, id.0, None)).map(|address| {
+                let order = self.order_aside(device, &last, can_order);
+                let order = order.unwrap_or(FreeOrder::On(StreamHandle::NONE));
+                Release { address, order, _leaver: self.leavers.clone() }
+            });
         self.forget(id);
         self.publish(device);
         Ok(release)
@@ -343,8 +350,17 @@ impl Lot {
 
     /// Queues the copy to `start`, which was just allocated on the caller's stream. False if that
     /// is not needed any more, or not possible yet.
-    pub fn fetch(&mut self, caller: &Caller<'_>, id: ParkedId, start: Address) -> Result<bool> {
+    pub fn fetch(
+        &mut self,
+        caller: &Caller<'_>,
+        id: ParkedId,
+        start: Address,
+        is_optional: bool,
+    ) -> Result<bool> {
         let entry = self.queue.get(id).ok().filter(|entry| entry.address.is_none());
+        // Its pool may be going to sleep, which the caller has no reason to know.
+        let may_touch = |entry: &&Entry| self.pauses == 0 && !caller.device.is_asleep(entry.pool);
+        let entry = entry.filter(|entry| !is_optional || may_touch(entry));
         let Some((copy, len)) = entry.and_then(|entry| Some((entry.copy.as_ref()?, entry.bytes)))
         else {
             return Ok(false);
@@ -363,7 +379,7 @@ impl Lot {
             entry.address = queued.is_ok().then_some(start);
         });
         self.publish(caller.device);
-        queued.map(|_| true)
+        queued.and_then(|_| caller.device.mark_parked(start, id.0, &caller.stream)).map(|()| true)
     }
 
     /// The first block on the host that the caller's stream will need, and whether it has room.

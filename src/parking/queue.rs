@@ -1,6 +1,6 @@
 //! The parked blocks of a device in the order in which they will be needed, and which leave first.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use super::ParkedId;
 use super::lanes::Point;
@@ -55,7 +55,6 @@ pub(super) struct Queue {
     /// By turn: those on the GPU, and those that are only on the host.
     here: BTreeMap<i64, ParkedId>,
     away: BTreeMap<i64, ParkedId>,
-    addresses: BTreeSet<Address>,
     totals: Totals,
     turns_given: i64,
 }
@@ -63,10 +62,6 @@ pub(super) struct Queue {
 impl Queue {
     pub fn totals(&self) -> Totals {
         self.totals
-    }
-
-    pub fn has(&self, address: Address) -> bool {
-        self.addresses.contains(&address)
     }
 
     pub fn get(&self, id: ParkedId) -> Result<&Entry> {
@@ -80,7 +75,6 @@ impl Queue {
 
     pub fn insert(&mut self, id: ParkedId, entry: Entry) {
         self.count(&entry, 1);
-        self.addresses.extend(entry.address);
         if let Some(turn) = entry.turn {
             self.list_of(&entry).insert(turn, id);
         }
@@ -91,7 +85,6 @@ impl Queue {
     pub fn remove(&mut self, id: ParkedId) -> Entry {
         let entry = self.entries.remove(&id).expect("the block is parked");
         self.count(&entry, -1);
-        entry.address.map(|address| self.addresses.remove(&address));
         entry.turn.map(|turn| self.list_of(&entry).remove(&turn));
         entry
     }

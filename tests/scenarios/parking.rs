@@ -1,6 +1,6 @@
 //! What parked blocks cost, and what they refuse.
 
-use vralloc::device::Trim;
+use vralloc::device::{FreeOrder, Trim};
 use vralloc::error::ErrorKind;
 use vralloc::parking::{Order, ParkedId};
 use vralloc::stats::{Counter, HostFigure};
@@ -213,4 +213,62 @@ fn a_reset_gpu_has_lost_the_copies_and_says_so() {
     parked.into_iter().for_each(|id| rig.allocator.free_parked(id).unwrap());
     unpark_all(&rig, park_many(&rig, 6, stream, Order::Stacked), stream);
     rig.assert_sound();
+}
+
+#[test]
+fn a_parked_block_is_freed_only_by_its_handle_and_one_that_two_streams_use_is_not_parked() {
+    let rig = Rig::new("");
+    let [stream, side] = [0; 2].map(|_| rig.attached_stream());
+    let [block, shared] = [0; 2].map(|_| rig.allocate(BLOCK, stream));
+    let id = rig.allocator.park(block.start, stream, Order::Stacked).unwrap();
+    let refusal = rig.allocator.free(block.start, FreeOrder::Allocating).unwrap_err();
+    assert_eq!(refusal.kind(), ErrorKind::InvalidState);
+    rig.allocator.free_parked(id).unwrap();
+    rig.allocator.mark_used(shared.start, side).unwrap();
+    let refusal = rig.allocator.park(shared.start, stream, Order::Stacked).unwrap_err();
+    assert_eq!(refusal.kind(), ErrorKind::Unsupported);
+    rig.free(shared);
+    rig.assert_sound();
+}
+
+#[test]
+fn an_unparked_block_belongs_to_the_stream_that_asked_though_another_fetched_it() {
+    let rig = Rig::new("limit:64MiB");
+    let [stream, passing] = [0; 2].map(|_| rig.sim.create_stream(0));
+    let id = park(&rig, BLOCK, stream, Order::Stacked);
+    rig.free(rig.allocate(60 * MIB, stream));
+    rig.sim.finish_all();
+    rig.allocator.prefetch_parked(id, passing).unwrap();
+    assert_eq!(figure(&rig, HostFigure::ParkedHostBytes), 0);
+    rig.sim.destroy_stream(passing);
+    rig.free(rig.allocator.unpark(id, stream).unwrap().1);
+    rig.assert_sound();
+}
+
+#[test]
+fn after_a_reset_a_block_on_pages_is_copied_again_and_a_plain_one_is_reported_lost() {
+    const LEGACY: StreamHandle = StreamHandle::LEGACY;
+    for strategy in ["pages", "segments"] {
+        let rig = Rig::new(&format!("limit:64MiB,strategy:{strategy}"));
+        let id = park(&rig, BLOCK, LEGACY, Order::Stacked);
+        let run_short = || rig.free(rig.allocate(60 * MIB, LEGACY));
+        let use_it = || {
+            rig.allocator.borrow_parked(id, LEGACY)?;
+            rig.allocator.return_parked(id, LEGACY, false)
+        };
+        run_short();
+        use_it().unwrap();
+        rig.sim.reset(0);
+        if strategy == "pages" {
+            use_it().unwrap();
+            run_short();
+            use_it().unwrap();
+        } else {
+            let successor = rig.allocate(BLOCK, LEGACY);
+            assert!(use_it().unwrap_err().to_string().contains("lost"));
+            rig.allocator.free_parked(id).unwrap();
+            rig.free(successor);
+        }
+        rig.assert_sound();
+    }
 }

@@ -89,6 +89,16 @@ def test_what_the_program_can_still_reach_stays_in_place():
         assert holds(kept[0], 0) and holds(kept[1], 1) and stat("parked_host_bytes") > 0
 
 
+def test_a_tensor_that_another_stream_uses_stays_in_place():
+    with short_of_memory(64):
+        shared = activation(3)
+        shared.record_stream(torch.cuda.Stream())
+        node, address = shared.sin().grad_fn, shared.data_ptr()
+        del shared
+        others = [saving(value) for value in range(20)]
+        assert stat("parked_bytes") <= len(others) * 8 * MIB and node._saved_self.data_ptr() == address
+
+
 def test_views_of_a_storage_leave_once_and_still_share_it():
     with short_of_memory(64):
         whole = activation(7)
@@ -278,6 +288,28 @@ def test_weights_larger_than_the_limit_take_turns():
         assert stat("parked_bytes") == 0
         with pytest.raises(vralloc.Error, match="no layers"):
             vralloc.torch.park_weights(nn.Linear(8, 8))
+
+
+def test_weights_that_were_made_in_inference_mode_can_be_parked():
+    with short_of_memory(100, overflow=None), torch.inference_mode():
+        layers = vralloc.torch.park_weights(nn.ModuleList(Copying(value) for value in range(16)))
+        assert all(holds(layer()[0], value) for value, layer in enumerate(layers))
+        del layers
+        gc.collect()
+
+
+def test_an_interrupted_layer_gives_its_weights_back():
+    class Interrupted(Copying):
+        def forward(self):
+            raise KeyboardInterrupt
+
+    layers = vralloc.torch.park_weights(nn.ModuleList([Interrupted(1)]))
+    parked = stat("parked_bytes")
+    with pytest.raises(KeyboardInterrupt):
+        layers[0]()
+    assert stat("parked_bytes") == parked > 0
+    del layers
+    gc.collect()
 
 
 @pytest.mark.gpu

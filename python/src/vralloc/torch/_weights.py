@@ -2,6 +2,7 @@
 
 import collections
 import ctypes
+import functools
 import threading
 import weakref
 from collections.abc import Iterator
@@ -89,6 +90,8 @@ class _Layer:
         import torch
 
         self._weights, self._gpu = weights, gpu
+        # Tensors that were made in inference mode do not count their changes.
+        self._counting = [weight for weight in weights if not weight.is_inference()]
         self._loan: weakref.ref[_Loan] | None = None
         self._kept_for_graphs: torch.Tensor | None = None
         # Threads take turns in a layer, and it may call itself.
@@ -122,6 +125,17 @@ class _Layer:
         module.register_forward_pre_hook(torch.compiler.disable(lambda *_: self._enter()), prepend=True)
         module.register_forward_hook(torch.compiler.disable(lambda *_: self._leave()), always_call=True)
         module.register_state_dict_post_hook(lambda _, state, prefix, __: self._save(module, state, prefix))
+        forward, leave = module.forward, torch.compiler.disable(self._leave)
+
+        @functools.wraps(forward)
+        def interruptible(*arguments: Any, **options: Any) -> Any:
+            try:
+                return forward(*arguments, **options)
+            except KeyboardInterrupt:  # PyTorch runs no hook after this.
+                leave()
+                raise
+
+        module.forward = interruptible
 
     def give_back(self, stream: int, flags: int) -> None:
         c_api().parked_return(self.handle, stream, flags)
@@ -151,13 +165,16 @@ class _Layer:
                 self._kept_for_graphs = whole
             return [whole.view(dtype).as_strided(*place) for dtype, *place in self._places]
 
+    def _read_versions(self) -> list[int]:
+        return [weight._version for weight in self._counting]
+
     def _enter(self) -> None:
         self._turn.acquire()
         self._entered.append(threading.get_ident())
         if len(self._entered) == 1:
             for weight, view in zip(self._weights, self._views(self._borrow()), strict=True):
                 weight.data = view
-            self._versions = [weight._version for weight in self._weights]
+            self._versions = self._read_versions()
 
     def _leave(self) -> None:
         # It also runs if an earlier hook has failed.
@@ -166,7 +183,7 @@ class _Layer:
         self._entered.pop()
         try:
             if not self._entered and self._loan and (loan := self._loan()):
-                if self._versions != [weight._version for weight in self._weights]:
+                if self._versions != self._read_versions():
                     loan.flags = 0
                 for weight, absent in zip(self._weights, self._absent, strict=True):
                     weight.data = absent
