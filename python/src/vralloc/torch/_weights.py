@@ -90,8 +90,6 @@ class _Layer:
         import torch
 
         self._weights, self._gpu = weights, gpu
-        # Tensors that were made in inference mode do not count their changes.
-        self._counting = [weight for weight in weights if not weight.is_inference()]
         self._loan: weakref.ref[_Loan] | None = None
         self._kept_for_graphs: torch.Tensor | None = None
         # Threads take turns in a layer, and it may call itself.
@@ -117,6 +115,10 @@ class _Layer:
             view.copy_(weight.detach())
         for weight, absent in zip(weights, self._absent, strict=True):
             weight.requires_grad_(False).grad = None
+            if weight.is_inference():
+                # Such a tensor cannot count its changes, or take ordinary data.
+                with torch.inference_mode(False):
+                    torch.utils.swap_tensors(weight, torch.nn.Parameter(absent, requires_grad=False))
             weight.data = absent
 
     def follow(self, module: "torch.nn.Module") -> None:
@@ -166,7 +168,7 @@ class _Layer:
             return [whole.view(dtype).as_strided(*place) for dtype, *place in self._places]
 
     def _read_versions(self) -> list[int]:
-        return [weight._version for weight in self._counting]
+        return [weight._version for weight in self._weights]
 
     def _enter(self) -> None:
         self._turn.acquire()
