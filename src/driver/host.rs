@@ -63,7 +63,7 @@ unsafe fn mmap(span: Span, access: i32, flags: i32, fd: i32, offset: u64) -> Res
     }
 }
 
-fn map_anywhere(len: u64, access: i32) -> Result<Address> {
+pub(super) fn map_anywhere(len: u64, access: i32) -> Result<Address> {
     // SAFETY: the kernel picks unused addresses.
     unsafe { mmap(Span { start: Address(0), len }, access, UNBACKED, -1, 0) }
 }

@@ -4,6 +4,7 @@ pub mod cuda;
 pub mod hip;
 pub mod host;
 pub(crate) mod host_memory;
+mod huge_pages;
 pub mod loader;
 pub mod queue;
 pub(crate) mod sanitizer;
@@ -99,6 +100,17 @@ pub struct GpuUser {
     /// As the machine numbers it, which a container may not.
     pub process_id: u32,
     pub bytes: u64,
+}
+
+/// What [`Driver::pin`] gives. Its contents die with its context.
+pub struct Pinned {
+    pub span: Span,
+    /// Unless the driver has allocated it.
+    own: Option<huge_pages::HugePages>,
+}
+
+fn pin_by_allocating(driver: &(impl Driver + ?Sized), len: u64) -> Result<Pinned> {
+    Ok(Pinned { span: Span { start: driver.allocate(Place::Pinned, len)?, len }, own: None })
 }
 
 /// A driver's name for a plain allocation, valid in other processes.
@@ -213,6 +225,14 @@ pub trait Driver: Send + Sync {
     fn allocate(&self, place: Place, bytes: u64) -> Result<Address>;
     /// May block the host. No queued work uses `span`.
     fn free(&self, place: Place, span: Span) -> Result<()>;
+    /// Pinned memory that only copies will use, which can be quicker to make.
+    fn pin(&self, len: u64) -> Result<Pinned> {
+        pin_by_allocating(self, len)
+    }
+    /// May block the host. No queued work uses the memory.
+    fn unpin(&self, pinned: &Pinned) -> Result<()> {
+        self.free(Place::Pinned, pinned.span)
+    }
     /// Opens the plain allocations of `owner`, old and future, to the entered context.
     /// Doing so twice is no error.
     fn enable_peer(&self, owner: ContextHandle) -> Result<()>;

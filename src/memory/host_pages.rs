@@ -289,7 +289,10 @@ impl HostPages {
     }
 
     fn count(&self, pool: &Budget, purpose: Purpose, change: i64) {
-        HELD_BY_PROCESS.fetch_add(change as u64, Ordering::Relaxed);
+        // The kernel counts parking's memory as the process's own.
+        if !std::ptr::eq(pool, &self.parking) {
+            HELD_BY_PROCESS.fetch_add(change as u64, Ordering::Relaxed);
+        }
         for budget in [&self.budget, pool] {
             budget.shift_host_bytes(change, purpose == Purpose::Overflow);
         }

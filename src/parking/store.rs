@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use super::lanes::Point;
 use crate::device::Device;
-use crate::driver::{Place, Transfer};
+use crate::driver::{Pinned, Transfer};
 use crate::error::Result;
 use crate::order::{Context, Stream};
 use crate::units::{Address, MIB, Span};
@@ -22,7 +22,7 @@ const COPY_WAIT: Duration = Duration::from_millis(200);
 
 /// One allocation from the driver, which dies with its context.
 struct Slab {
-    span: Span,
+    memory: Pinned,
     context: Arc<Context>,
 }
 
@@ -109,13 +109,13 @@ impl Store {
         let count = |len: u64| device.count_parking_memory(len as i64).map(|()| len);
         let _entry = owner.context.enter()?;
         let len = count(missing.clamp(SLAB.0, SLAB.1)).or_else(|_| count(missing.min(SLAB.1)))?;
-        let start = device.driver.allocate(Place::Pinned, len);
-        let start = start.inspect_err(|_| uncount(device, len))?;
-        let slab = Arc::new(Slab { span: Span { start, len }, context: owner.context.clone() });
-        let chunks = chunk_starts(slab.span).map(|start| Chunk { start, slab: slab.clone() });
+        let memory = device.driver.pin(len).inspect_err(|_| uncount(device, len))?;
+        let span = memory.span;
+        let slab = Arc::new(Slab { memory, context: owner.context.clone() });
+        let chunks = chunk_starts(span).map(|start| Chunk { start, slab: slab.clone() });
         self.idle.extend(chunks.map(|chunk| (chunk.start, (chunk, None))));
         self.slabs.push(slab);
-        Ok(Span { start, len })
+        Ok(span)
     }
 
     fn forget_dead_slabs(&mut self, device: &Device) {
@@ -125,7 +125,7 @@ impl Store {
         }
         for slab in self.slabs.extract_if(.., |slab| slab.context.is_known_dead()) {
             self.idle.retain(|_, (chunk, _)| !Arc::ptr_eq(&chunk.slab, &slab));
-            uncount(device, slab.span.len);
+            uncount(device, slab.memory.span.len);
         }
     }
 
@@ -134,8 +134,8 @@ impl Store {
         self.forget_dead_slabs(device);
         let (mut taken, idle) = (Vec::new(), &mut self.idle);
         self.slabs.retain(|slab| {
-            let range = slab.span.start..slab.span.end();
-            let is_idle = idle.range(range.clone()).count() as u64 * CHUNK == slab.span.len;
+            let range = slab.memory.span.start..slab.memory.span.end();
+            let is_idle = idle.range(range.clone()).count() as u64 * CHUNK == slab.memory.span.len;
             if is_idle {
                 taken.push((slab.clone(), idle.extract_if(range, |_, _| true).collect()));
             }
@@ -179,8 +179,12 @@ impl IdleSlabs {
                 wait = Duration::ZERO;
                 return true;
             }
-            let free = |_entry| device.driver.free(Place::Pinned, slab.span);
-            slab.context.enter().and_then(free).map(|()| uncount(device, slab.span.len)).is_err()
+            let free = |_entry| device.driver.unpin(&slab.memory);
+            slab.context
+                .enter()
+                .and_then(free)
+                .map(|()| uncount(device, slab.memory.span.len))
+                .is_err()
         });
         self.0.len() < before
     }

@@ -60,6 +60,8 @@ function_table! {
             references: u32, flags: u32);
         fn cuGraphRetainUserObject(graph: CUgraph, object: CUuserObject, count: u32, flags: u32);
         fn cuMemcpyAsync(to: CUdeviceptr, from: CUdeviceptr, bytes: u64, stream: CUstream);
+        fn cuMemHostRegister_v2(address: u64, bytes: u64, flags: u32);
+        fn cuMemHostUnregister(address: u64);
         fn cuMemsetD8Async(to: CUdeviceptr, byte: u8, bytes: u64, stream: CUstream);
         fn cuMemGetAllocationGranularity(bytes: &mut u64, page: &CUmemAllocationProp,
             which: CUmemAllocationGranularity_flags);

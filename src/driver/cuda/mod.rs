@@ -16,10 +16,11 @@ use cudarc::driver::sys::{self, CUgraph, CUresult, CUstreamCaptureStatus};
 
 use self::api::Api;
 use self::device::Device;
+use super::huge_pages::HugePages;
 use super::vendor::{self, GraphWatch, Library, no_device};
 use super::{
     CaptureStatus, ContextHandle, Driver, Entered, EventHandle, GpuUser, IpcHandle, MemoryInfo,
-    PageHandle, Place, Properties, Transfer, sanitizer, system,
+    PageHandle, Pinned, Place, Properties, Transfer, sanitizer, system,
 };
 use crate::error::{Error, Result};
 use crate::units::{Address, GRANULE, Kind, Span, StreamHandle};
@@ -262,6 +263,24 @@ impl Driver for CudaDriver {
             Place::Device => api.cuMemFree_v2(span.start.0),
             Place::Pinned => api.cuMemFreeHost(span.start.0),
         })
+    }
+
+    /// Not every system lets memory be registered.
+    fn pin(&self, len: u64) -> Result<Pinned> {
+        let pages = HugePages::new(len)?;
+        let (span, flags) = (pages.span(), sys::CU_MEMHOSTREGISTER_PORTABLE);
+        if self.call(|api| api.cuMemHostRegister_v2(span.start.0, len, flags)).is_ok() {
+            return Ok(Pinned { span, own: Some(pages) });
+        }
+        drop(pages);
+        super::pin_by_allocating(self, len)
+    }
+
+    fn unpin(&self, pinned: &Pinned) -> Result<()> {
+        match pinned.own {
+            Some(_) => self.call(|api| api.cuMemHostUnregister(pinned.span.start.0)),
+            None => self.free(Place::Pinned, pinned.span),
+        }
     }
 
     fn enable_peer(&self, owner: ContextHandle) -> Result<()> {
