@@ -18,7 +18,7 @@ from collections.abc import Callable, Collection
 from contextlib import closing
 from pathlib import Path
 
-from suite import jobs, traces
+from suite import jobs, shortage, traces
 from suite.allocators import ALLOCATOR_GROUPS, ALLOCATORS
 from suite.build import build
 from suite.errors import BenchmarkError
@@ -30,6 +30,7 @@ from suite.results import Results
 from suite.sections import Plan
 
 HERE = Path(__file__).resolve().parent
+JOBS = list(dict.fromkeys(job for names in (*jobs.SECTIONS.values(), shortage.PLAN) for job in names))
 
 
 def names_among(known: Collection[str], groups: dict[str, list[str]]) -> Callable[[str], list[str]]:
@@ -58,7 +59,7 @@ def parse_arguments() -> argparse.Namespace:
         ("--sections", SECTIONS, GROUPS),
         ("--allocators", list(ALLOCATORS), ALLOCATOR_GROUPS),
         ("--traces", list(traces.every()), traces.groups()),
-        ("--jobs", [job for names in jobs.SECTIONS.values() for job in names], {"main": jobs.MAIN_JOBS}),
+        ("--jobs", JOBS, {"main": jobs.MAIN_JOBS}),
     ):
         help_text = f"some of {', '.join(known)}; or the groups {', '.join(groups)}"
         parser.add_argument(flag, type=names_among(known, groups), default=known, metavar="A,B", help=help_text)

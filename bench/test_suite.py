@@ -20,7 +20,7 @@ from suite.job_figures import Job
 from suite.live import SECTIONS as LIVE_SECTIONS
 from suite.live import Live
 from suite.merge import losses, merged
-from suite.publish import CHART, PAGES, publish
+from suite.publish import CHARTS, PAGES, publish
 from suite.report import report
 from suite.results import Results
 from suite.runner import Runner
@@ -130,7 +130,7 @@ class Report(unittest.TestCase):
             (root / page).parent.mkdir()
             shutil.copy(BENCH.parent / page, root / page)
         publish(Results.load(BENCH / "results.json"), root)
-        for name in (*PAGES, CHART):
+        for name in (*PAGES, *CHARTS):
             self.assertEqual((root / name).read_bytes(), (BENCH.parent / name).read_bytes())
 
 

@@ -29,20 +29,11 @@ class Section(NamedTuple):
     allocators: tuple[str, ...] = ()
 
 
-def remedies(job: str, steps: int, *own: str) -> Section:
-    """Together they need a card of 130 GB."""
-    probes = tuple(f"{job}_{remedy}" for remedy in (*own, "save_on_cpu", "recompute"))
-    return Section(probes, 1, steps - 1, allocators=("vralloc",) * len(own) + ("expandable",) * 2)
-
-
 SECTIONS = {
     "bert_serve": Section(("bert_serve",), 1, 149),
     "empty_cache": Section(("empty_cache",), 2, 10, large=True),
     "captures": Section(("captures_small", "captures_larger"), 35, 6),
     "full_card": Section(("full_card",), 1, 0, alone=True),
-    "overflow_gpt2": remedies("gpt2", 12, "room", "unused", "overflow"),
-    "overflow_llama": remedies("llama", 40, "room", "overflow"),
-    "filled_card": Section(("filled_card",), 4, 0, allocators=("vralloc",)),
     "sleep": Section(("sleep",), 6, 0, allocators=("vralloc",)),
     "neighbours": Section(("neighbour_first", "neighbour_second"), 1, 4, large=True, allocators=("vralloc",) * 2),
 }

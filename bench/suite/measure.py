@@ -8,7 +8,7 @@ from itertools import repeat
 from pathlib import Path
 from typing import Any
 
-from . import jobs, live, sections, simulate, traces
+from . import jobs, live, sections, shortage, simulate, traces
 from .allocators import ALLOCATORS
 from .build import PACKAGE_LIBRARY
 from .errors import BenchmarkError
@@ -19,7 +19,7 @@ from .sections import Plan
 GROUPS = {
     "traces": list(sections.ON_TRACES),
     "probes": [name for name in sections.SECTIONS if name not in sections.ON_TRACES],
-    "live": [*live.SECTIONS, *jobs.SECTIONS],
+    "live": [*live.SECTIONS, *jobs.SECTIONS, shortage.SECTION],
     "simulated": list(simulate.SECTIONS),
 }
 SECTIONS = [name for group in GROUPS.values() for name in group]
@@ -57,6 +57,10 @@ class Benchmark:
         elif section in jobs.SECTIONS:
             self._check_package()
             figures, gpu = jobs.run_section(section, self._folder, self._plan.jobs, self._plan.rounds)
+            machine = describe_machine(gpu)
+        elif section == shortage.SECTION:
+            self._check_package()
+            figures, gpu = shortage.run_section(self._folder, self._plan.jobs, self._plan.allocators)
             machine = describe_machine(gpu)
         else:
             figures, machine = self._run_harness(section), describe_machine(self._runner.gpu)

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from . import shortage_figures
 from .chart import chart
 from .errors import BenchmarkError
 from .report import paragraphs, settings, tables
@@ -17,7 +18,7 @@ IN_THE_MANUAL = {
     "preloaded": "### Under an unmodified program",
 }
 PAGES = ("docs/benchmarks.md", "bench/results.md")
-CHART = "docs/benchmarks.svg"
+CHARTS = {"docs/benchmarks.svg": chart, "docs/shortage.svg": shortage_figures.chart}
 
 
 def rewrite(page: Path, *parts: str) -> None:
@@ -33,4 +34,5 @@ def publish(results: Results, root: Path) -> None:
     chosen = [by_heading.pop(heading, "") for heading in IN_THE_MANUAL.values()]
     rewrite(root / PAGES[0], *chosen, settings(results, IN_THE_MANUAL))
     rewrite(root / PAGES[1], settings(results, results.settings), *by_heading.values())
-    (root / CHART).write_text(chart(results), encoding="utf-8")
+    for name, draw in CHARTS.items():
+        (root / name).write_text(draw(results), encoding="utf-8")

@@ -5,7 +5,7 @@ from functools import partial
 from statistics import median
 from typing import Any
 
-from . import live, live_figures, preloaded, survival
+from . import live, live_figures, preloaded, shortage_figures, survival
 from .allocators import ALLOCATORS
 from .job_figures import Job, jobs_of, mean_slowdown
 from .results import Figure, Results, ratio
@@ -261,32 +261,8 @@ def job_tables(results: Results) -> Iterator[str]:
         yield table(title, ["", *map(label, jobs[0].allocators if jobs else [])], rows)
 
 
-def overflow_table(results: Results, job: str, title: str) -> str:
-    rows = []
-    for remedy, (name, label) in survival.REMEDIES.items():
-        if steps := survival.steps_ms(results, job, remedy):
-            held = results.get(f"overflow_{job}", name, f"{job}_{remedy}", "peak_held_bytes")
-            on_host = max(survival.values(results, job, remedy, "overflow_bytes"))
-            times = (f"{figure:,.0f}" for figure in (median(steps), max(steps), sum(steps)))
-            slowdown, gap = survival.slowdown(results, job, remedy), survival.loss_gap(results, job, remedy)
-            sizes = f"{held // MIB:,}", f"{on_host // MIB:,.0f}"
-            rows.append([label, *sizes, *times, shown(slowdown, "{:.2f}×"), shown(gap, "{:.0e}")])
-    header = ["", "Held, MiB", "Overflow, MiB", "Median step, ms", "Worst", "All but the first", "Slowdown", "Loss gap"]
-    typical, total = (survival.percent_on_fitting_steps(results, job, "overflow", how) for how in (median, sum))
-    note = f"Against the run with room, steps that did not overflow took {shown(typical, '{:+z.1f}%')} at the median"
-    return table(title, header, rows, "" if total is None else f"{note} and {total:+z.1f}% in all.")
-
-
 def survival_tables(results: Results) -> Iterator[str]:
-    yield overflow_table(results, "gpt2", "gpt2_pretrain under 25,000 MiB")
-    yield overflow_table(results, "llama", "llama_finetune under 28,000 MiB")
-    filled = partial(results.get, "filled_card", "vralloc", "filled_card")
-    rows = []
-    if steps := filled("step_ms"):
-        sizes = (filled("room_bytes"), filled("peak_held_bytes"), max(filled("overflow_bytes")))
-        rows.append(["gpt2_pretrain", *(f"{size // MIB:,}" for size in sizes), f"{median(steps[1:]):,.0f}"])
-    header = ["", "Left free, MiB", "Held, MiB", "Overflow, MiB", "Median step, ms"]
-    yield table("A card that another process has filled", header, rows)
+    yield table("Jobs that do not fit", shortage_figures.HEADER, shortage_figures.rows(results))
     keys = ("sleep_ms", "copy_out_ms", "wake_ms", "copy_in_ms")
     rows = [
         [label, *(shown(survival.sleep_ms(results, key, first), "{:,.0f}") for key in keys)]

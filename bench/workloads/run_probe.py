@@ -22,8 +22,8 @@ PROBES = probes.PROBES | survival.PROBES
 # Importing these takes seconds, which every process can spend at once.
 MODELS = {
     "bert": "BertModel",
-    **dict.fromkeys(("empty", "gpt2", "filled"), "GPT2LMHeadModel"),
-    **dict.fromkeys(("captures", "llama"), "LlamaForCausalLM"),
+    "empty": "GPT2LMHeadModel",
+    "captures": "LlamaForCausalLM",
 }
 
 
