@@ -36,7 +36,7 @@ class Job:
         """The largest relative gap in any step of any rank."""
         pairs = zip(self._ranks(allocator), self._ranks(reference), strict=True)
         steps = (step for ours, theirs in pairs for step in zip(ours["losses"], theirs["losses"], strict=True))
-        return max(abs(ours / theirs - 1) for ours, theirs in steps)
+        return float(max(abs(ours / theirs - 1) for ours, theirs in steps))
 
     def completes_under_a_limit(self, allocator: str) -> bool | None:
         return self._figures[allocator].get("completes")

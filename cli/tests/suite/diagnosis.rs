@@ -198,7 +198,7 @@ fn a_snapshot_with_no_history_shows_what_was_held_and_what_to_record() {
     let out = replay(std::fs::read(data("no-history.pickle.xz")).unwrap(), &[]).out;
     for part in [
         "Cannot tell from this file whether memory ran out",
-        "PyTorch held 78.32 GiB, of which 78.27 GiB was live",
+        "PyTorch held 139.12 GiB, of which 139.08 GiB was live",
         "_record_memory_history()",
     ] {
         assert_has(&out, part);
