@@ -25,6 +25,7 @@ pub struct Map {
     overflow: u64,
     peak_overflow: u64,
     asleep: u64,
+    parked_on_host: u64,
     /// The bytes of all pages, and so the map's length.
     mapped: u64,
     page_count: u64,
@@ -105,6 +106,7 @@ impl Map {
             overflow: device.overflow_bytes.unwrap_or(0),
             peak_overflow: device.peak_overflow_bytes.unwrap_or(0),
             asleep: device.asleep_bytes.unwrap_or(0),
+            parked_on_host: device.parked_host_bytes.unwrap_or(0),
             page_count: pages().count() as u64,
             ..Map::default()
         };

@@ -218,6 +218,14 @@ test("a snapshot's page says what has overflowed and what sleeps", () =>
     assert.match(await page.innerText("body"), /batch[^]*weights/);
   }));
 
+test("a snapshot's page says what is parked on the host", () => {
+  const snapshot = JSON.parse(readFileSync(SNAPSHOT, "utf8"));
+  Object.assign(snapshot.devices[0], { parked_bytes: 48 << 20, parked_host_bytes: 32 << 20 });
+  return withReport([saved("parked.json", JSON.stringify(snapshot))], async (page) => {
+    assert.match(await page.innerText("#figures"), /Parked on the host\s+32(\.0+)?\sMiB/);
+  });
+});
+
 test("a snapshot of two devices draws the one that failed", () =>
   withReport([inRepository("cli/tests/data/two-devices.json")], async (page) => {
     assert.match(await page.innerText("body"), /snapshot of gpu:1[^]*out of memory on gpu:1[^]*student/);

@@ -100,6 +100,7 @@ function showSnapshot(map) {
     ["Held", formatSize(map.held)],
     ["Overflow to the host", map.overflow && formatSize(map.overflow)],
     ["Peak overflow", map.peakOverflow && formatSize(map.peakOverflow)],
+    ["Parked on the host", map.parkedOnHost && formatSize(map.parkedOnHost)],
     ["Asleep", map.asleep && formatSize(map.asleep)],
     ["Efficiency", !report.message && map.live.bytes <= map.held && !map.overflow && !map.asleep && formatShare(map.live.bytes, map.held)],
     ["Limit", map.limit !== null && formatSize(map.limit)],
