@@ -98,7 +98,7 @@ def rows(results: Results) -> list[list[str]]:
 
 def chart(results: Results) -> str:
     """Time against shortage. A peer that frees more than is needed is a level line."""
-    width, height, left, right, top, bottom = 760, 400, 64, 580, 24, 344
+    width, height, left, right, top, bottom = 790, 400, 64, 580, 24, 344
     most_short, slowest = 30, 3
 
     def at(short: float, slowdown: float) -> tuple[float, float]:
