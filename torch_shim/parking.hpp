@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "allocator.hpp"
+#include "settings.hpp"
 
 namespace vralloc_torch {
 
@@ -145,18 +146,8 @@ class Parking {
   static constexpr int64_t kLongestBetweenReviews = 256 << 20;
 
   static bool is_overflow_on() {
-    static const size_t index = [] {
-      size_t found = 0;
-      while (std::string_view(option_at(found).name) != "overflow") ++found;
-      return found;
-    }();
+    static const size_t index = index_of_option("overflow");
     return std::strtod(option_at(index).value, nullptr) > 0;  // A size or a percentage, or "none".
-  }
-
-  static vralloc_option option_at(size_t index) {
-    auto option = sized<vralloc_option>();
-    check(vralloc_option_get(index, &option));
-    return option;
   }
 
   // A job that holds less than half of what it may is left alone. What it saves from there on is

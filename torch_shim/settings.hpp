@@ -48,14 +48,20 @@ inline bool is_pinned_memory_wanted() {
   return means_yes(word);
 }
 
-// The value in force of one of vralloc's options.
-inline std::string option_value(std::string_view name) {
-  for (size_t index = 0;; ++index) {
-    auto option = sized<vralloc_option>();
-    check(vralloc_option_get(index, &option));
-    if (option.name == name) return option.value;
-  }
+inline vralloc_option option_at(size_t index) {
+  auto option = sized<vralloc_option>();
+  check(vralloc_option_get(index, &option));
+  return option;
 }
+
+inline size_t index_of_option(std::string_view name) {
+  size_t index = 0;
+  while (option_at(index).name != name) ++index;
+  return index;
+}
+
+// The value in force of one of vralloc's options.
+inline std::string option_value(std::string_view name) { return option_at(index_of_option(name)).value; }
 
 inline std::string settings_in_environment() {
   for (const char *variable : {"PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"}) {

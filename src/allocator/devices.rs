@@ -118,6 +118,10 @@ impl Allocator {
         self.devices.iter().filter_map(OnceLock::get)
     }
 
+    pub(super) fn caretaker_of(&self, device: &Device) -> Option<&(Arc<Device>, Arc<Caretaker>)> {
+        self.caretakers().find(|(known, _)| known.id == device.id)
+    }
+
     fn gpus(&self) -> Result<&Gpus> {
         let load = || self.gpus.get_or_init(|| load_gpu().map(Gpus::new));
         let gpus = self.gpus.get().unwrap_or_else(|| self.settings.while_loading(load));

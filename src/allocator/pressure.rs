@@ -62,7 +62,7 @@ fn relieve(allocator: &Allocator, device: &Device, request: &Request) -> Result<
             outcome = device.allocate_overflowing(request);
         }
         of_overflow = outcome.clone().err();
-        let own = allocator.caretakers().find(|(known, _)| known.id == device.id);
+        let own = allocator.caretaker_of(device);
         if let Some((device, caretaker)) = own.filter(|_| allocator.gives_advice && outcome.is_ok())
         {
             caretaker.note_overflow(device);
@@ -101,7 +101,7 @@ fn ask_neighbours(
     retry: impl FnMut() -> bool,
 ) {
     let is_wanted = allocator.options().is_ok_and(|options| options.neighbours);
-    let own = allocator.caretakers().find(|(known, _)| known.id == device.id);
+    let own = allocator.caretaker_of(device);
     if let Some((_, caretaker)) = own.filter(|_| is_wanted && device.id.kind.is_gpu() && can_help())
     {
         caretaker.ask(device, is_last_hope, retry);

@@ -26,7 +26,7 @@ pub fn may_keep(heap: &HeapGuard<'_>) -> bool {
     heap.strategy().has_pages()
         && heap.order().follows_a_stream()
         && heap.counts().live_bytes() > 0
-        && heap.extents().overflow_bytes() + heap.extents().asleep_bytes() == 0
+        && heap.extents().off_device_bytes() == 0
 }
 
 /// It unlocks the heap.

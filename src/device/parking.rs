@@ -71,8 +71,7 @@ impl Device {
 
     /// The bytes of live blocks, but for what has overflowed or is asleep.
     pub fn live_bytes_here(&self) -> u64 {
-        let elsewhere =
-            |heap: HeapGuard<'_>| heap.extents().overflow_bytes() + heap.extents().asleep_bytes();
+        let elsewhere = |heap: HeapGuard<'_>| heap.extents().off_device_bytes();
         self.usage().0.saturating_sub(self.pools.heaps().each().map(elsewhere).sum())
     }
 

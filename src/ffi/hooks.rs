@@ -2,15 +2,14 @@
 
 use std::cell::Cell;
 use std::ffi::{CStr, c_void};
-use std::io::Write;
 use std::ptr::null_mut;
 
 use super::arguments::Output;
 use super::blocks::{vralloc_allocate, vralloc_free};
 use super::status::{call, vralloc_last_error};
 use super::types::{VRALLOC_GPU, VRALLOC_OK, vralloc_block, vralloc_device, vralloc_status};
+use crate::driver::system::warn;
 use crate::error::Error;
-use crate::units::Kind;
 
 pub type vralloc_malloc_hook = extern "C" fn(bytes: usize) -> *mut c_void;
 pub type vralloc_free_hook = extern "C" fn(ptr: *mut c_void);
@@ -56,7 +55,7 @@ fn print_failure(status: vralloc_status) {
     if status != VRALLOC_OK {
         // SAFETY: the message lasts until this thread's next call.
         let cause = unsafe { CStr::from_ptr(vralloc_last_error()) };
-        let _ = writeln!(std::io::stderr(), "vralloc: {}", cause.to_string_lossy());
+        warn(cause.to_string_lossy());
     }
 }
 
@@ -75,10 +74,10 @@ pub unsafe extern "C" fn vralloc_hooks_get(
         let (allocate, deallocate) =
             unsafe { (Output::new(allocate, "allocate")?, Output::new(deallocate, "deallocate")?) };
         let id = device.find(allocator)?.id;
-        let is_gpu = !matches!(id.kind, Kind::Host | Kind::Pinned);
-        let hook = MALLOC_HOOKS.get(id.index as usize).filter(|_| is_gpu).ok_or_else(|| {
-            Error::invalid_argument(format!("hooks serve the first 32 GPUs, and not {id}"))
-        })?;
+        let hook =
+            MALLOC_HOOKS.get(id.index as usize).filter(|_| id.kind.is_gpu()).ok_or_else(|| {
+                Error::invalid_argument(format!("hooks serve the first 32 GPUs, and not {id}"))
+            })?;
         allocate.set(*hook)?;
         deallocate.set(free)
     })

@@ -53,6 +53,10 @@ impl Extents {
         self.asleep_bytes
     }
 
+    pub fn off_device_bytes(&self) -> u64 {
+        self.overflow_bytes() + self.asleep_bytes()
+    }
+
     /// The totals that `extent` counts in.
     fn totals_of(&mut self, extent: &Extent) -> impl Iterator<Item = &mut u64> {
         let overflow = extent.is_overflow().then_some(&mut self.overflow_bytes);

@@ -15,7 +15,7 @@ const LEAD: f64 = 1.0 / 64.0;
 /// What each wave leaves of the room that early fetches have learnt to spare.
 const SPARE_KEPT: f64 = 15.0 / 16.0;
 
-fn part(bytes: u64, share: f64) -> u64 {
+pub(super) fn part(bytes: u64, share: f64) -> u64 {
     (bytes as f64 * share) as u64
 }
 

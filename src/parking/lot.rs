@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use super::ParkedId;
-use super::forecast::Forecast;
+use super::forecast::{Forecast, part};
 use super::lanes::{Caller, Direction, Lanes, Point};
 use super::queue::{Entry, Order, Queue, SEATS};
 use super::store::{IdleSlabs, Store};
@@ -161,9 +161,13 @@ impl Lot {
         }
     }
 
+    /// Its pool is awake, and no sleep or wake is changing pages.
+    fn may_touch(&self, device: &Device, entry: &Entry) -> bool {
+        self.pauses == 0 && !device.is_asleep(entry.pool)
+    }
+
     fn may_copy(&self, caller: &Caller<'_>, entry: &Entry) -> bool {
-        self.pauses == 0
-            && !caller.device.is_asleep(entry.pool)
+        self.may_touch(caller.device, entry)
             && entry.last.owner().context.is_alive()
             && caller.can_order(&entry.last)
     }
@@ -233,19 +237,18 @@ impl Lot {
         let (device, bytes) = (caller.device, request.block.bytes);
         let full_pool = device.pool_at_its_limit(request);
         let (allocated, capacity) = (device.live_bytes_here(), device.capacity());
-        let share = |bytes: u64, share: f64| (bytes as f64 * share) as u64;
         let lack = (allocated + bytes).saturating_sub(capacity);
         let totals = self.queue.totals();
         let is_hopeless = bytes > device.properties.total_bytes
             || (lack > totals.parked - totals.on_host_only && !device.may_overflow(request));
         // A small block needs a new page, which no large hole becomes without a wait.
         let may_be_cached = SizeClass::of(bytes) == SizeClass::Small
-            || allocated + bytes + share(capacity, CACHE_SHARE) < capacity;
+            || allocated + bytes + part(capacity, CACHE_SHARE) < capacity;
         if is_hopeless || (urgency == Urgency::Early && may_be_cached) {
             return Vec::new();
         }
         let may_copy = urgency == Urgency::Late || self.forecast.is_short();
-        let (mut releases, mut missing) = (Vec::new(), lack.max(share(bytes, LEAST_SHARE)).max(1));
+        let (mut releases, mut missing) = (Vec::new(), lack.max(part(bytes, LEAST_SHARE)).max(1));
         self.refusal = None;
         while missing > 0 {
             let may_copy = may_copy && self.refusal.is_none();
@@ -359,8 +362,7 @@ impl Lot {
     ) -> Result<bool> {
         let entry = self.queue.get(id).ok().filter(|entry| entry.address.is_none());
         // Its pool may be going to sleep, which the caller has no reason to know.
-        let may_touch = |entry: &&Entry| self.pauses == 0 && !caller.device.is_asleep(entry.pool);
-        let entry = entry.filter(|entry| !is_optional || may_touch(entry));
+        let entry = entry.filter(|entry| !is_optional || self.may_touch(caller.device, entry));
         let Some((copy, len)) = entry.and_then(|entry| Some((entry.copy.as_ref()?, entry.bytes)))
         else {
             return Ok(false);

@@ -73,7 +73,7 @@ impl Ranges {
         }
     }
 
-    /// Removes `span`, which lies in the held range `id`. Returns what is left on each side, aside.
+    /// Removes `span`, which lies in the range `id` that is set aside. Returns what is left on each side.
     pub fn cut(&mut self, id: NodeId, span: Span) -> impl Iterator<Item = NodeId> + use<> {
         let whole = self[id].span();
         let below =

@@ -75,13 +75,13 @@ impl Scene {
         let (peaks, room) = (growth.step_peaks(), self.room().unwrap_or(self.live));
         // What this step needed beyond the last one. A leak is to blame if it took more than that.
         let excess = peaks.last().map_or(self.request, |&last| self.needed().saturating_sub(last));
-        let explains =
-            |trend, share: u64| bytes_of(growth, trend) >= excess.max(self.live / share).max(1);
-        let has_habit = usual_peak(growth).is_some();
+        let explains = |trend| is_to_blame(growth, trend, excess, self.live);
+        let usual = usual_peak(growth);
+        let has_habit = usual.is_some();
         // With little unused memory, having it back would only put off the failure of a first step.
         let least_unused = room / if has_habit { 32 } else { 10 };
         let is_within_a_step = !has_habit && (self.job != Job::Unknown || !peaks.is_empty());
-        if explains(Trend::Leak, 20) {
+        if explains(Trend::Leak) {
             Cause::Leak
         } else if self.is_capped() {
             Cause::Cap
@@ -89,13 +89,13 @@ impl Scene {
             Cause::OtherProcess
         } else if self.needed() <= room && self.unused() >= least_unused {
             Cause::Fragmentation
-        } else if explains(Trend::Levelled, 5) {
+        } else if explains(Trend::Levelled) {
             Cause::Cache
         } else if self.request > self.live && !has_habit {
             Cause::TooLarge
-        } else if explains(Trend::Unsure, 10) || explains(Trend::Swelling, 10) {
+        } else if explains(Trend::Unsure) || explains(Trend::Swelling) {
             Cause::Unknown
-        } else if usual_peak(growth).is_some_and(|usual| self.needed() > usual + usual / 32)
+        } else if usual.is_some_and(|usual| self.needed() > usual + usual / 32)
             || (self.was_survived && self.needed() > self.earlier_peak)
         {
             Cause::Spike
@@ -105,6 +105,16 @@ impl Scene {
             Cause::Unknown
         }
     }
+}
+
+/// Whether what has grown with `trend` covers the `excess`, and is a fair part of what was `live`.
+pub fn is_to_blame(growth: &Growth, trend: Trend, excess: u64, live: u64) -> bool {
+    let least = match trend {
+        Trend::Leak => live / 20,
+        Trend::Unsure | Trend::Swelling => live / 10,
+        Trend::Levelled => live / 5,
+    };
+    bytes_of(growth, trend) >= excess.max(least).max(1)
 }
 
 pub fn bytes_of(growth: &Growth, trend: Trend) -> u64 {

@@ -4,7 +4,7 @@ use serde::Serialize;
 use vralloc::options::Strategy;
 use vralloc::units::{GIB, GRANULE, MIB, Size};
 
-use super::cause::{Cause, Scene, bytes_of, usual_peak};
+use super::cause::{Cause, Scene, bytes_of, is_to_blame, usual_peak};
 use super::growth::{Growth, Trend};
 use super::{Extent, plural};
 use crate::file::Trace;
@@ -125,16 +125,14 @@ impl Failure {
         );
         let (peak, room) =
             (extent.peak_live_bytes, outcome.limit_bytes.unwrap_or(outcome.peak_held_bytes));
-        let explains = |trend, share: u64| {
-            bytes_of(growth, trend) >= peak.saturating_sub(room).max(peak / share).max(1)
-        };
+        let explains = |trend| is_to_blame(growth, trend, peak.saturating_sub(room), peak);
         let mut advice = Vec::new();
-        let cause = if explains(Trend::Leak, 20) {
+        let cause = if explains(Trend::Leak) {
             advice.push(find_the_leak(growth));
             "A leak.".to_owned()
         } else if peak <= room {
             "Fragmentation, or frees that were still pending.".to_owned()
-        } else if explains(Trend::Levelled, 5) {
+        } else if explains(Trend::Levelled) {
             of_cache(growth)
         } else if let Some(usual) = usual_peak(growth).filter(|&usual| usual <= room) {
             format!("A passing spike: the usual step has {} live.", Size(usual))
