@@ -23,8 +23,9 @@ impl Placement {
         Placement { pool: None, alignment: MIN_ALIGNMENT, may_overflow: true };
 
     /// An alignment of zero is the usual one.
+    #[inline(always)]
     pub fn new(pool: Option<PoolChoice>, alignment: u64) -> Result<Placement> {
-        if alignment > GRANULE || alignment.count_ones() > 1 {
+        if alignment > GRANULE || alignment & alignment.wrapping_sub(1) != 0 {
             return Err(Error::invalid_argument(format!(
                 "an alignment is a power of two of at most 2 MiB, not {alignment}"
             )));

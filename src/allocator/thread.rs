@@ -29,7 +29,7 @@ thread_local! {
 #[inline(always)]
 pub(super) fn shortcut(key: ShortcutKey) -> Option<Shortcut> {
     if THREAD.with(|thread| thread.shortcuts.latest().key) != key {
-        THREAD.with(|thread| thread.shortcuts.turn_to(key))?;
+        THREAD.with(|thread| thread.shortcuts.turn_to(key.epoch, key.stream, key.pool))?;
     }
     Some(THREAD.with(|thread| thread.shortcuts.latest()))
 }

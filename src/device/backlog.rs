@@ -29,7 +29,7 @@ pub fn drain_if_piled_up(pools: &Pools, memory: &Memory, pool: &Pool) {
 /// Frees idle plain allocations, shortest first, while the pool holds far more than it has ever
 /// needed. That waits for the device.
 pub fn free_outgrown_allocations(pools: &Pools, memory: &Memory, pool: &Pool) {
-    if pool.strategy().has_pages() {
+    if !pool.strategy().is_slow_to_give_back() {
         return;
     }
     let excess = pool.budget().reserved().saturating_sub(cache_bound(pool.growth().peak_live()));
@@ -50,15 +50,16 @@ fn is_left_over(heap: &HeapGuard<'_>) -> bool {
 /// no request will ever ask for them. It waits for nothing.
 pub fn empty_released_pools(pools: &Pools, memory: &Memory, indices: &[usize]) {
     let heaps = indices.iter().map(|&index| pools.heaps().open(index));
-    let left = heaps.filter(|heap| is_left_over(heap) && heap.strategy().has_pages());
+    let left = heaps.filter(|heap| is_left_over(heap) && !heap.strategy().is_slow_to_give_back());
     give_back_finished(pools, memory, &left.map(|heap| heap.id()).collect::<Vec<_>>(), u64::MAX);
 }
 
 /// Follows the release of `pool`. What earlier pools have left may take a wait for the device, which
 /// is made here so that no allocation has to.
 pub fn after_release(pools: &Pools, memory: &Memory, pool: &Pool) {
-    let may_free =
-        |heap: &HeapGuard<'_>| heap.strategy().has_pages() || !pool.strategy().has_pages();
+    let may_free = |heap: &HeapGuard<'_>| {
+        !heap.strategy().is_slow_to_give_back() || pool.strategy().is_slow_to_give_back()
+    };
     let left = pools.heaps().each().filter(|heap| is_left_over(heap) && may_free(heap));
     let left: Vec<HeapId> = left.map(|heap| heap.id()).collect();
     let stuck = left.iter().filter_map(|&id| pools.heaps().reopen(id)).flat_map(|heap| {

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 
-use crate::heap::Idle;
 use crate::policy::Reuse;
 use crate::policy::tuning::{FEWEST_FREES_PER_AUDIT, MOST_BLOCKS_AUDITED};
 use crate::pools::Slot;
@@ -58,8 +57,9 @@ pub fn reclaimable(heap: &Slot) -> u64 {
 /// The extents that no live block and no anchor holds.
 fn in_whole_extents(heap: &Slot) -> u64 {
     let (ranges, extents) = (heap.ranges(), heap.extents());
-    let holes =
-        SizeClass::BOTH.into_iter().flat_map(|class| ranges.holes(class, Idle::shortest_in(heap)));
+    let holes = SizeClass::BOTH
+        .into_iter()
+        .flat_map(|class| ranges.holes(class, heap.strategy().shortest_extent()));
     let freed = holes.chain(heap.pending().iter().map(|entry| entry.node));
     let mapped = freed.flat_map(|node| extents.bare().split(ranges[node].span()));
     let whole = mapped.filter_map(|span| extents.whole_part(span));

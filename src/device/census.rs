@@ -198,7 +198,7 @@ fn count_in(heap: &Heap, census: &mut Census, is_own_pool: bool, wanted: u64) {
 
 /// The bytes of holes that would help a request of `wanted` once the stream has passed them.
 fn unfinished_holes(heap: &Heap, wanted: u64) -> u64 {
-    let shortest = if heap.strategy().has_pages() { wanted.min(GRANULE) } else { 0 };
+    let shortest = wanted.min(heap.strategy().shortest_extent());
     let holes = SizeClass::BOTH.into_iter().flat_map(|class| heap.ranges().holes(class, shortest));
     let unfinished = holes
         .map(|hole| &heap.ranges()[hole])

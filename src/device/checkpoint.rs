@@ -37,7 +37,7 @@ pub fn restore(
     let has_other_users = |heap: &HeapGuard<'_>| {
         heap.stream().handle == StreamHandle::NONE
             || heap.pending().passing_holds().next().is_some()
-            || !heap.notes().is_empty()
+            || heap.notes().values().any(|notes| !notes.uses.is_empty())
     };
     if pools.with_all_heaps(&pool, |_, heaps| heaps.iter().any(has_other_users)) {
         draining::everything(memory)?;

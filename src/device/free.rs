@@ -99,7 +99,7 @@ pub fn carefully(
     if heap_order == Order::Completed {
         backlog::free_outgrown_allocations(pools, memory, &pool);
     }
-    if (was_last_of_released && pool.strategy().has_pages())
+    if (was_last_of_released && !pool.strategy().is_slow_to_give_back())
         || (may_pin && cache_cap::pins_too_much(&pools.heaps().lock(index)))
     {
         let _ = trim::whole_heap(pools, memory, index);

@@ -36,10 +36,9 @@ impl Device {
         found.filter(|(heap, node)| heap.parked_as(*node) == Some(handle))
     }
 
-    /// A block in a plain allocation dies with its context.
     pub fn still_has_parked(&self, address: Address, handle: u64) -> bool {
         let mortal = |heap: HeapGuard<'_>| {
-            (!heap.strategy().has_pages()).then(|| heap.stream().context.clone())
+            heap.strategy().belongs_to_a_context().then(|| heap.stream().context.clone())
         };
         let found = self.find_parked(address, handle).map(|(heap, _)| mortal(heap));
         found.is_some_and(|context| context.is_none_or(|context| context.is_alive()))

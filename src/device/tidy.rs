@@ -73,7 +73,7 @@ pub fn bury_dead_contexts(pools: &Pools, memory: &Memory) {
         if heap.order() != Order::Vacant && heap.stream().context.is_known_dead() {
             heap.abandon_work();
             heap.close(Order::Orphan);
-            if !heap.strategy().has_pages() {
+            if heap.strategy().belongs_to_a_context() {
                 returns.extend(take_everything(memory, &mut heap));
             }
         }

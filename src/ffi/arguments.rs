@@ -45,6 +45,7 @@ impl<T> Output<'_, T> {
 ///
 /// # Safety
 /// `pointer` is null, or points to a struct that starts with its size.
+#[inline(always)]
 unsafe fn declared_size<T>(pointer: *const T, name: &str) -> Result<usize> {
     // SAFETY: the caller's promise.
     let size = *unsafe { pointer.cast::<usize>().as_ref() }.ok_or_else(|| null(name))?;
@@ -76,12 +77,16 @@ pub(super) unsafe fn write_sized<T>(out: *mut T, make: impl FnOnce() -> Result<T
 ///
 /// # Safety
 /// As for [`write_sized`], and all zeros are a valid `T`.
+#[inline(always)]
 pub(super) unsafe fn read_sized<T>(from: *const T, name: &str) -> Result<T> {
     let mut value = MaybeUninit::<T>::zeroed();
     // SAFETY: the caller's promise; no more than `size` bytes are read or `T`'s written.
     unsafe {
         let size = declared_size(from, name)?;
-        value.as_mut_ptr().cast::<u8>().copy_from(from.cast(), size.min(size_of::<T>()));
+        if size >= size_of::<T>() {
+            return Ok(from.read());
+        }
+        value.as_mut_ptr().cast::<u8>().copy_from(from.cast(), size);
         Ok(value.assume_init())
     }
 }
@@ -143,6 +148,7 @@ pub(super) fn text_array<const N: usize>(text: &str) -> [c_char; N] {
     array
 }
 
+#[inline(always)]
 pub(super) fn check_flags(flags: u32, known: u32) -> Result<()> {
     match flags & !known {
         0 => Ok(()),

@@ -4,9 +4,9 @@ use std::ffi::c_void;
 
 use super::arguments::{Output, address, check_flags, handle, pointer, read_sized};
 use super::pools::{pool_id, trim_pool};
-use super::status::{call, let_go, try_cached};
+use super::status::{cached_or, call, let_go};
 use super::types::{
-    VRALLOC_OK, VRALLOC_REQUEST_NO_OVERFLOW, VRALLOC_REQUEST_UNROUTED, VRALLOC_TRIM_AT_LEAST,
+    VRALLOC_REQUEST_NO_OVERFLOW, VRALLOC_REQUEST_UNROUTED, VRALLOC_TRIM_AT_LEAST,
     VRALLOC_TRIM_KEEP_HOST_PAGES, VRALLOC_TRIM_NO_WAIT, VRALLOC_TRIM_WAIT, vralloc_block,
     vralloc_device, vralloc_pool, vralloc_request, vralloc_status,
 };
@@ -22,15 +22,17 @@ pub(super) fn describe(block: Block, device: &Device) -> vralloc_block {
 /// Each caller's closure gets it a copy of the cached path, with the order known.
 #[inline(always)]
 fn free(ptr: *mut c_void, order: impl Fn() -> FreeOrder) -> vralloc_status {
+    #[cold]
     #[inline(never)]
     fn slowly(ptr: *mut c_void, order: FreeOrder) -> vralloc_status {
         let_go(|allocator| allocator.free_slowly(address(ptr), order))
     }
-    let is_done = try_cached(
+    cached_or(
         #[inline(always)]
         |allocator| allocator.free_cached(address(ptr), order()),
-    );
-    if is_done { VRALLOC_OK } else { slowly(ptr, order()) }
+        #[inline(always)]
+        || slowly(ptr, order()),
+    )
 }
 
 /// Allocates a block for work queued on `stream` from now on. Its contents are not cleared.
@@ -44,26 +46,12 @@ pub unsafe extern "C" fn vralloc_allocate(
     stream: *mut c_void,
     out: *mut vralloc_block,
 ) -> vralloc_status {
-    let is_done = try_cached(
-        #[inline(always)]
-        |allocator| {
-            // SAFETY: the header's contract.
-            let (out, device) = (unsafe { Output::optional(out) }?, device.known_gpu(allocator)?);
-            let (bytes, stream) = (bytes as u64, handle(stream));
-            let block = allocator.allocate_cached(device, bytes, stream, Placement::USUAL)?;
-            out.set(describe(block, device)).ok()
-        },
-    );
-    if is_done {
-        return VRALLOC_OK;
-    }
-    // SAFETY: the same contract.
-    unsafe { vralloc_allocate_with(device, bytes, stream, std::ptr::null(), out) }
+    // SAFETY: the header's contract.
+    unsafe { allocate(device, bytes, stream, std::ptr::null, out) }
 }
 
 /// Like vralloc_allocate, with a pool, an alignment or flags. `request` may be NULL.
 #[unsafe(no_mangle)]
-#[inline(never)]
 pub unsafe extern "C" fn vralloc_allocate_with(
     device: vralloc_device,
     bytes: usize,
@@ -71,29 +59,74 @@ pub unsafe extern "C" fn vralloc_allocate_with(
     request: *const vralloc_request,
     out: *mut vralloc_block,
 ) -> vralloc_status {
+    // SAFETY: the header's contract.
+    unsafe { allocate(device, bytes, stream, || request, out) }
+}
+
+/// Each caller's closure gets it a copy of the cached path.
+///
+/// # Safety
+/// As for [`vralloc_allocate_with`].
+#[inline(always)]
+unsafe fn allocate(
+    device: vralloc_device,
+    bytes: usize,
+    stream: *mut c_void,
+    request: impl Fn() -> *const vralloc_request,
+    out: *mut vralloc_block,
+) -> vralloc_status {
+    cached_or(
+        #[inline(always)]
+        |allocator| {
+            // SAFETY: the caller's promise.
+            let (out, placement) =
+                unsafe { (Output::optional(out)?, read_placement(request()).ok()?) };
+            let device = device.known_gpu(allocator)?;
+            let block =
+                allocator.allocate_cached(device, bytes as u64, handle(stream), placement)?;
+            out.set(describe(block, device)).ok()
+        },
+        #[inline(always)]
+        // SAFETY: the caller's promise.
+        || unsafe { allocate_slowly(device, bytes, stream, request(), out) },
+    )
+}
+
+/// # Safety
+/// As for [`vralloc_allocate_with`].
+#[cold]
+#[inline(never)]
+unsafe fn allocate_slowly(
+    device: vralloc_device,
+    bytes: usize,
+    stream: *mut c_void,
+    request: *const vralloc_request,
+    out: *mut vralloc_block,
+) -> vralloc_status {
     call(|allocator| {
-        // SAFETY: the header's contract.
-        let (out, request) = unsafe {
-            (Output::new(out, "out")?, (!request.is_null()).then(|| read_sized(request, "request")))
-        };
-        let placement = request.map_or(Ok(Placement::USUAL), |request| request?.placement())?;
+        // SAFETY: the caller's promise.
+        let (out, placement) = unsafe { (Output::new(out, "out")?, read_placement(request)?) };
         let device = device.known_gpu(allocator).map_or_else(|| device.find(allocator), Ok)?;
         let block = allocator.allocate_with(device, bytes as u64, handle(stream), placement)?;
         out.set(describe(block, device))
     })
 }
 
-impl vralloc_request {
-    fn placement(&self) -> Result<Placement> {
-        check_flags(self.flags, VRALLOC_REQUEST_UNROUTED | VRALLOC_REQUEST_NO_OVERFLOW)?;
-        let unrouted = (self.flags & VRALLOC_REQUEST_UNROUTED != 0).then_some(PoolChoice::DEFAULT);
-        let placement = Placement::new(
-            pool_id(self.pool).map(PoolChoice::exactly).or(unrouted),
-            self.alignment as u64,
-        )?;
-        let may_overflow = self.flags & VRALLOC_REQUEST_NO_OVERFLOW == 0;
-        Ok(if may_overflow { placement } else { placement.without_overflow() })
+/// # Safety
+/// `request` is null, or as for [`read_sized`].
+#[inline(always)]
+unsafe fn read_placement(request: *const vralloc_request) -> Result<Placement> {
+    if request.is_null() {
+        return Ok(Placement::USUAL);
     }
+    // SAFETY: the caller's promise.
+    let vralloc_request { pool, alignment, flags, .. } = unsafe { read_sized(request, "request") }?;
+    check_flags(flags, VRALLOC_REQUEST_UNROUTED | VRALLOC_REQUEST_NO_OVERFLOW)?;
+    let unrouted = (flags & VRALLOC_REQUEST_UNROUTED != 0).then_some(PoolChoice::DEFAULT);
+    let placement =
+        Placement::new(pool_id(pool).map(PoolChoice::exactly).or(unrouted), alignment as u64)?;
+    let may_overflow = flags & VRALLOC_REQUEST_NO_OVERFLOW == 0;
+    Ok(if may_overflow { placement } else { placement.without_overflow() })
 }
 
 /// Frees a block once the work queued so far on its allocating stream is done. That stream must

@@ -53,20 +53,20 @@ pub(super) fn let_go(body: impl FnOnce(&'static Allocator) -> Result<()>) -> vra
     )
 }
 
-/// Runs a cached path. False if it has done nothing, or has panicked, which the next call reports.
+/// Runs a cached path, and if that has done nothing, a whole call that is marked cold.
 #[inline(always)]
-pub(super) fn try_cached(body: impl FnOnce(&'static Allocator) -> Option<()>) -> bool {
+pub(super) fn cached_or(
+    cached: impl FnOnce(&'static Allocator) -> Option<()>,
+    slowly: impl FnOnce() -> vralloc_status,
+) -> vralloc_status {
     let attempt = AssertUnwindSafe(
         #[inline(always)]
-        || body(process::started()?),
+        || match process::started() {
+            Some(allocator) if cached(allocator).is_some() => VRALLOC_OK,
+            _ => slowly(),
+        },
     );
-    catch_unwind(attempt).unwrap_or_else(|_| poisoned()).is_some()
-}
-
-#[cold]
-fn poisoned() -> Option<()> {
-    process::poison();
-    None
+    catch_unwind(attempt).unwrap_or_else(|_| fail(&process::poison()))
 }
 
 #[inline(always)]

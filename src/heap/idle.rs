@@ -12,7 +12,7 @@ use crate::memory::Extent;
 use crate::order::Fence;
 use crate::policy::Readiness;
 use crate::range::{NodeId, Stamp, State};
-use crate::units::{GRANULE, SizeClass, Span};
+use crate::units::{SizeClass, Span};
 
 /// Who wants the memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,7 +56,12 @@ impl Taken {
 impl Idle {
     /// The idle extents of `class`, as of the last poll. Linear in the holes that could hold one.
     pub fn find(heap: &Heap, class: SizeClass, looker: Looker) -> impl Iterator<Item = Idle> {
-        Idle::among(heap, heap.ranges().holes(class, Idle::shortest_in(heap)), class, looker)
+        Idle::among(
+            heap,
+            heap.ranges().holes(class, heap.strategy().shortest_extent()),
+            class,
+            looker,
+        )
     }
 
     /// The same, if they lie in one of `holes` or in a pending range.
@@ -66,7 +71,7 @@ impl Idle {
         class: SizeClass,
         looker: Looker,
     ) -> impl Iterator<Item = Idle> {
-        let (shortest, holes) = (Idle::shortest_in(heap), holes.map(|node| (node, None)));
+        let (shortest, holes) = (heap.strategy().shortest_extent(), holes.map(|node| (node, None)));
         let pending = heap.pending().iter().map(|entry| (entry.node, Some(entry)));
         let candidates = holes.chain(pending).take_while(|_| !heap.is_for_graphs());
         candidates.filter_map(move |(id, entry)| {
@@ -100,11 +105,6 @@ impl Idle {
 
     pub fn find_all(heap: &Heap, looker: Looker) -> impl Iterator<Item = Idle> {
         SizeClass::BOTH.into_iter().flat_map(move |class| Idle::find(heap, class, looker))
-    }
-
-    /// No shorter range of the heap can hold a whole extent.
-    pub fn shortest_in(heap: &Heap) -> u64 {
-        if heap.strategy().has_pages() { GRANULE } else { 1 }
     }
 
     /// The fences that the taker's stream must wait for. `None` if that is no longer enough.

@@ -1,14 +1,14 @@
 //! What only a few blocks need remembered. It is kept apart from their nodes, so that a node stays
 //! small.
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use crate::order::{Capture, Hold, Stream};
 
 #[derive(Default)]
 pub struct Notes {
+    /// Its own stream, if that is not the heap's.
+    pub stream: Option<Arc<Stream>>,
     /// Other streams that use the block.
     pub uses: Vec<Arc<Stream>>,
     /// Graphs that use it.
@@ -37,32 +37,5 @@ impl Notes {
             self.holds.retain(|hold| !hold.is_known_done());
             self.holds.push(Hold::Graph(capture));
         }
-    }
-}
-
-/// The streams other than a heap's own that have blocks in it, by serial, with how many each has.
-#[derive(Default)]
-pub(super) struct Guests(HashMap<u32, (Arc<Stream>, u64)>);
-
-impl Guests {
-    pub fn add_block(&mut self, stream: &Arc<Stream>) {
-        self.0.entry(stream.serial).or_insert_with(|| (stream.clone(), 0)).1 += 1;
-    }
-
-    pub fn remove_block(&mut self, serial: u32) {
-        if let Entry::Occupied(mut guest) = self.0.entry(serial) {
-            guest.get_mut().1 -= 1;
-            if guest.get().1 == 0 {
-                guest.remove();
-            }
-        }
-    }
-
-    pub fn stream(&self, serial: u32) -> Option<&Arc<Stream>> {
-        self.0.get(&serial).map(|(stream, _)| stream)
-    }
-
-    pub fn blocks(&self) -> u64 {
-        self.0.values().map(|(_, blocks)| blocks).sum()
     }
 }

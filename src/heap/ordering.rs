@@ -2,6 +2,7 @@
 
 use crate::driver::Driver;
 use crate::order::{Barrier, Stream};
+use crate::policy::FenceSchedule;
 use crate::units::StreamHandle;
 
 /// When a heap's holes may be used again.
@@ -85,6 +86,18 @@ impl Order {
 
     pub fn follows_a_stream(self) -> bool {
         matches!(self, Order::Attached { .. } | Order::Ordinary)
+    }
+
+    /// `stream` has no id, so a heap's fences may be those of a destroyed one that had its handle.
+    pub(super) fn is_anonymous(self, stream: &Stream) -> bool {
+        self == Order::Ordinary && stream.id.is_none() && stream.handle != StreamHandle::LEGACY
+    }
+
+    pub(super) fn fence_schedule(self, stream: &Stream) -> FenceSchedule {
+        match self.is_anonymous(stream) {
+            true => FenceSchedule::ALWAYS,
+            false => FenceSchedule::new(self == Order::Ordinary),
+        }
     }
 
     /// What shows that a free is in the order of `stream`, the heap's own. `None` if nothing can.

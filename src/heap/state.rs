@@ -9,16 +9,15 @@ use super::counts::Counts;
 use super::extents::Extents;
 use super::free_log::FreeLog;
 use super::leftovers::Leftovers;
-use super::notes::{Guests, Notes};
+use super::notes::Notes;
 use super::ordering::Order;
 use super::pending::{Pending, PendingList};
 use crate::memory::Extent;
 use crate::order::{Capture, Hold, PlannedFence, Stream, Timeline};
-use crate::policy::tuning::PROTECTED_SEGMENT;
 use crate::policy::{BlockSpec, FenceSchedule, Need, Reuse, Strategy, is_worth_a_fence};
 use crate::range::{Label, NodeId, Ranges, Stamp, State};
 use crate::stats::Member;
-use crate::units::{Address, MIN_ALIGNMENT, SizeClass, Span, StreamHandle};
+use crate::units::{Address, MIN_ALIGNMENT, SizeClass, Span};
 
 pub struct Heap {
     order: Order,
@@ -32,7 +31,6 @@ pub struct Heap {
     extents: Extents,
     pending: PendingList,
     leftovers: Leftovers,
-    guests: Guests,
     /// For the marked blocks.
     notes: HashMap<NodeId, Notes>,
     /// The graphs that keep an [`Order::Graph`] heap in place.
@@ -54,7 +52,7 @@ impl Heap {
     pub fn new(stream: Arc<Stream>, order: Order, strategy: Strategy, counts: Counts) -> Heap {
         Heap {
             order,
-            fence_schedule: FenceSchedule::new(order == Order::Ordinary),
+            fence_schedule: order.fence_schedule(&stream),
             stream,
             ranges: Ranges::new(strategy.has_pages()),
             strategy,
@@ -64,7 +62,6 @@ impl Heap {
             extents: Extents::default(),
             pending: PendingList::default(),
             leftovers: Leftovers::default(),
-            guests: Guests::default(),
             notes: HashMap::new(),
             captures: Vec::new(),
             has_older_blocks: false,
@@ -126,12 +123,8 @@ impl Heap {
         &self.captures
     }
 
-    pub(super) fn guest_blocks(&self) -> u64 {
-        self.guests.blocks()
-    }
-
     pub fn stream_of(&self, block: NodeId) -> &Arc<Stream> {
-        self.guests.stream(self.ranges[block].label.stream).unwrap_or(&self.stream)
+        self.notes.get(&block).and_then(|notes| notes.stream.as_ref()).unwrap_or(&self.stream)
     }
 
     pub fn leftovers(&self) -> &Leftovers {
@@ -147,16 +140,16 @@ impl Heap {
         self.free_log.is_finished(span, &self.timeline)
     }
 
-    /// Plain allocations belong to one context; pages to none.
     pub fn can_serve(&self, stream: &Stream) -> bool {
-        self.strategy.has_pages() || self.stream.context.handle.id == stream.context.handle.id
+        !self.strategy.belongs_to_a_context()
+            || self.stream.context.handle.id == stream.context.handle.id
     }
 
     // Who uses it.
 
     pub fn set_order(&mut self, order: Order) {
         self.order = order;
-        self.fence_schedule = FenceSchedule::new(order == Order::Ordinary);
+        self.fence_schedule = order.fence_schedule(&self.stream);
     }
 
     pub fn has_older_blocks(&self) -> bool {
@@ -196,13 +189,14 @@ impl Heap {
         let BlockSpec { bytes, alignment, tag, is_padded } = spec;
         let is_usual = self.strategy.has_pages() && self.extents.bare().is_empty();
         if !is_usual || alignment != MIN_ALIGNMENT || is_padded {
+            std::hint::cold_path();
             // A copy, so that the usual case can keep its own in registers.
             return self.place_unusual(BlockSpec { bytes, alignment, tag, is_padded });
         }
-        let len = (spec.bytes + MIN_ALIGNMENT - 1) & !(MIN_ALIGNMENT - 1);
-        let class = SizeClass::of(len);
-        let (node, start) = self.ranges.place_by_fit(class, len, self.label(&spec))?;
-        let is_overdrawn = !self.counts.allocate(class, spec.bytes, len);
+        let len = (bytes + MIN_ALIGNMENT - 1) & !(MIN_ALIGNMENT - 1);
+        let (class, label) = (SizeClass::of(len), Label { requested: bytes, tag });
+        let (node, start) = self.ranges.place_by_fit(class, len, label)?;
+        let is_overdrawn = !self.counts.allocate(class, bytes, len);
         Some(Placed { block: Span { start, len }, node, is_overdrawn })
     }
 
@@ -212,9 +206,8 @@ impl Heap {
         let Need { class, hole_len, .. } = need;
         let hole = match self.strategy.reuse() {
             Reuse::Split => self.ranges.good_fit(class, hole_len).filter(|&hole| {
-                self.strategy.has_pages()
-                    || self.ranges[hole].len <= PROTECTED_SEGMENT.max(8 * hole_len)
-                    || !self.ranges.is_whole_run(hole)
+                !(self.strategy.spares(self.ranges[hole].len, hole_len)
+                    && self.ranges.is_whole_run(hole))
             }),
             Reuse::Whole => self.ranges.whole_fit(class, hole_len),
             Reuse::Never => None,
@@ -264,25 +257,15 @@ impl Heap {
     pub fn place_at(&mut self, hole: NodeId, span: Span, spec: &BlockSpec) -> Placed {
         let before_end = Span::between(self.ranges[hole].start, span.end());
         assert!(self.extents.bare().starting_in(before_end).next().is_none(), "a block has memory");
-        let node = self.ranges.place_at(hole, span, self.label(spec));
+        let node = self.ranges.place_at(hole, span, Label { requested: spec.bytes, tag: spec.tag });
         let is_overdrawn = !self.counts.allocate(self.ranges[node].class, spec.bytes, span.len);
         Placed { block: span, node, is_overdrawn }
     }
 
-    #[inline(always)]
-    fn label(&self, spec: &BlockSpec) -> Label {
-        Label { requested: spec.bytes, stream: self.stream.serial, tag: spec.tag }
-    }
-
     /// Makes `stream`, which need not be the heap's own, the stream of a block.
     pub fn assign_stream(&mut self, block: NodeId, stream: &Arc<Stream>) {
-        let former = self.ranges[block].label.stream;
-        if former != self.stream.serial {
-            self.guests.remove_block(former);
-        }
-        self.ranges.relabel(block, stream.serial);
-        if !Arc::ptr_eq(stream, &self.stream) {
-            self.guests.add_block(stream);
+        if !Arc::ptr_eq(stream, self.stream_of(block)) {
+            self.notes_mut(block).stream = Some(stream.clone());
         }
     }
 
@@ -301,23 +284,15 @@ impl Heap {
     /// The block at `address`, if freeing it takes no more than the order of the heap's stream.
     #[inline(always)]
     pub fn usual_block(&self, address: Address) -> Option<NodeId> {
-        self.ranges.find_block(address).filter(|&block| {
-            let node = &self.ranges[block];
-            !node.marked
-                && node.label.stream == self.stream.serial
-                && self.strategy.keeps_everything()
-        })
+        let block = self.ranges.find_block(address)?;
+        (!self.ranges[block].marked && self.strategy.keeps_everything()).then_some(block)
     }
 
     /// Whether the free of `block` on the heap's stream should record a fence.
     #[inline(always)]
     pub fn needs_fence(&self, block: NodeId, has_siblings: impl FnOnce() -> bool) -> bool {
         let node = &self.ranges[block];
-        self.fence_schedule.is_due(
-            node.len,
-            self.counts.live_bytes(),
-            self.order == Order::Ordinary,
-        ) || self.has_anonymous_stream()
+        self.fence_schedule.is_due(node.len, self.counts.live_bytes())
             || (node.class == SizeClass::Large
                 && has_siblings()
                 && !self.is_for_graphs()
@@ -343,9 +318,6 @@ impl Heap {
         let node = self.ranges[id];
         self.ranges.end(id);
         self.counts.free(node.class, node.label.requested, node.len);
-        if node.label.stream != self.stream.serial {
-            self.guests.remove_block(node.label.stream);
-        }
         node.marked.then(|| self.notes.remove(&id)).flatten().unwrap_or_default()
     }
 
@@ -433,12 +405,8 @@ impl Heap {
         self.timeline.has_unfenced().then(|| self.timeline.plan_fence(false, follows_last))
     }
 
-    /// Its stream has no id, so its fences may be those of a destroyed stream that had the same handle.
-    #[inline(always)]
     pub fn has_anonymous_stream(&self) -> bool {
-        self.order == Order::Ordinary
-            && self.stream.id.is_none()
-            && self.stream.handle != StreamHandle::LEGACY
+        self.order.is_anonymous(&self.stream)
     }
 
     /// Has the stream's next frees record fences, if any so far has none.
@@ -464,15 +432,12 @@ impl Heap {
         let (span, class) = (Span { start: extents[0].span.start, len }, extents[0].class);
         extents.into_iter().for_each(|extent| self.extents.insert(extent));
         self.free_log.note(span, stamp);
-        match self.strategy.has_pages() {
-            true => self.ranges.add_joined(span, class, stamp),
-            false => self.ranges.add_apart(span, class, stamp),
-        }
+        self.ranges.add(span, class, stamp)
     }
 
     /// Adds addresses with nothing mapped, which are now the heap's, to its holes.
     pub fn add_bare(&mut self, bare: BareSpan) {
-        self.ranges.add_joined(bare.span, bare.class, Stamp::default());
+        self.ranges.add(bare.span, bare.class, Stamp::default());
         self.extents.bare_mut().insert(bare);
     }
 
@@ -561,7 +526,7 @@ impl Heap {
                 self.counts.deactivate(node.class, node.len);
             }
         }
-        self.ranges = Ranges::new(self.strategy.has_pages());
+        self.ranges.clear();
         self.extents.remove_all()
     }
 }

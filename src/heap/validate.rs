@@ -8,7 +8,7 @@ pub fn validate(heap: &Heap) -> Result<(), &'static str> {
     let check = |holds: bool, rule| if holds { Ok(()) } else { Err(rule) };
     let (ranges, extents, pending) = (heap.ranges(), heap.extents(), heap.pending());
     ranges.validate()?;
-    let (mut live, mut held, mut bytes, mut guest_blocks) = (0, 0, 0, 0);
+    let (mut live, mut held, mut bytes) = (0, 0, 0);
     for (_, id) in ranges.walk() {
         let node = &ranges[id];
         let bare: u64 = extents.bare().starting_in(node.span()).map(|bare| bare.span.len).sum();
@@ -19,14 +19,11 @@ pub fn validate(heap: &Heap) -> Result<(), &'static str> {
         held += if node.state == State::Aside { node.len } else { 0 };
         if node.state == State::Live {
             live += node.len;
-            check(heap.stream_of(id).serial == node.label.stream, "a block's stream is known")?;
             check(node.marked == heap.notes().contains_key(&id), "marked blocks have notes")?;
-            guest_blocks += u64::from(node.label.stream != heap.stream().serial);
         }
     }
     check(bytes == extents.bytes(), "runs and extents cover the same addresses")?;
     check(held == pending.total_bytes(), "held ranges are the pending ones")?;
-    check(guest_blocks == heap.guest_blocks(), "guests are counted")?;
     let active: u64 = pending.iter().filter(|entry| entry.is_active).map(|entry| entry.len).sum();
     let counted = (heap.counts().live_bytes(), heap.counts().active_bytes());
     check(counted == (live, live + active), "the counts are those of the blocks")

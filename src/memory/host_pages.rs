@@ -231,7 +231,8 @@ impl HostPages {
             self.release_idle(IdleHostPages::ForOverflow).and_then(|()| check_cap())?;
         }
         self.check_host(more)?;
-        self.count(&self.parking, Purpose::Overflow, change);
+        // Not in `HELD_BY_PROCESS`, since the kernel counts this memory as the process's own.
+        [&*self.budget, &self.parking].iter().for_each(|it| it.shift_host_bytes(change, true));
         Ok(())
     }
 
@@ -289,10 +290,7 @@ impl HostPages {
     }
 
     fn count(&self, pool: &Budget, purpose: Purpose, change: i64) {
-        // The kernel counts parking's memory as the process's own.
-        if !std::ptr::eq(pool, &self.parking) {
-            HELD_BY_PROCESS.fetch_add(change as u64, Ordering::Relaxed);
-        }
+        HELD_BY_PROCESS.fetch_add(change as u64, Ordering::Relaxed);
         for budget in [&self.budget, pool] {
             budget.shift_host_bytes(change, purpose == Purpose::Overflow);
         }

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::ops::Deref;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::AtomicU64;
 
 use super::{Context, Fence, Hold};
 use crate::driver::CaptureStatus;
@@ -75,8 +75,8 @@ pub(super) struct StreamKey {
 }
 
 pub struct Stream {
-    /// A short name for blocks to carry. It wraps after 2^32 streams.
-    pub serial: u32,
+    /// What pools know it by.
+    pub serial: u64,
     pub handle: StreamHandle,
     pub id: Option<u64>,
     pub context: Arc<Context>,
@@ -90,7 +90,7 @@ pub struct Stream {
 
 impl Stream {
     pub(super) fn new(key: StreamKey, context: Arc<Context>) -> Stream {
-        static NEXT_SERIAL: AtomicU32 = AtomicU32::new(1);
+        static NEXT_SERIAL: AtomicU64 = AtomicU64::new(1);
         let attachment = match key.handle {
             StreamHandle::LEGACY => Attachment::Attached { announces_captures: false },
             _ => Attachment::Ordinary,

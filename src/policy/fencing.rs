@@ -20,15 +20,21 @@ pub fn is_worth_a_fence(len: u64, len_of_hole: impl FnOnce() -> u64) -> bool {
 #[derive(Clone, Copy)]
 pub struct FenceSchedule {
     /// So many more frees get a fence each.
-    eager_frees: u32,
+    eager_frees: u64,
+    is_ordinary: bool,
     unfenced_frees: u32,
     unfenced_bytes: u64,
     most_unfenced_bytes: u64,
 }
 
 impl FenceSchedule {
-    pub fn new(is_ordinary: bool) -> FenceSchedule {
+    /// For an ordinary stream that cannot be told from the next to have its handle.
+    pub const ALWAYS: FenceSchedule =
+        FenceSchedule { eager_frees: u64::MAX, ..FenceSchedule::new(true) };
+
+    pub const fn new(is_ordinary: bool) -> FenceSchedule {
         FenceSchedule {
+            is_ordinary,
             eager_frees: if is_ordinary { EAGER_FENCES } else { 0 },
             unfenced_frees: 0,
             unfenced_bytes: 0,
@@ -47,12 +53,12 @@ impl FenceSchedule {
 
     /// For the free of `len` of the heap's `live` bytes.
     #[inline(always)]
-    pub fn is_due(&self, len: u64, live: u64, is_ordinary: bool) -> bool {
+    pub fn is_due(&self, len: u64, live: u64) -> bool {
         let most_bytes = || ((live - len) / LIVE_PER_UNFENCED).min(self.most_unfenced_bytes);
         let has_skipped_enough = || {
             self.unfenced_frees >= MOST_UNFENCED_FREES || self.unfenced_bytes + len > most_bytes()
         };
-        self.eager_frees > 0 || (is_ordinary && has_skipped_enough())
+        self.eager_frees > 0 || (self.is_ordinary && has_skipped_enough())
     }
 
     #[inline(always)]
@@ -78,9 +84,9 @@ mod tests {
     use crate::units::{GIB, KIB, MIB};
 
     /// Which of a thousand frees of `len` get a fence, in a heap with 1 GiB live.
-    fn fenced(mut schedule: FenceSchedule, len: u64, is_ordinary: bool) -> Vec<usize> {
+    fn fenced(mut schedule: FenceSchedule, len: u64) -> Vec<usize> {
         let free = |_: &usize| {
-            let is_due = schedule.is_due(len, GIB, is_ordinary);
+            let is_due = schedule.is_due(len, GIB);
             if is_due {
                 schedule.note_fence()
             } else {
@@ -99,19 +105,19 @@ mod tests {
 
     #[test]
     fn an_ordinary_stream_fences_its_first_frees_and_then_few_unless_they_are_large() {
-        let small = fenced(FenceSchedule::new(true), KIB, true);
+        let small = fenced(FenceSchedule::new(true), KIB);
         let first = EAGER_FENCES as usize;
         assert!(small[first - 1] == first - 1 && (first + 20..first + 50).contains(&small.len()));
-        assert_eq!(fenced(FenceSchedule::new(true), GIB / 4, true).len(), 1000);
+        assert_eq!(fenced(FenceSchedule::new(true), GIB / 4).len(), 1000);
         let busy = FenceSchedule { eager_frees: 0, ..FenceSchedule::new(true) };
-        assert!(busy.is_due(KIB, KIB, true), "the last block");
+        assert!(busy.is_due(KIB, KIB), "the last block");
     }
 
     #[test]
     fn an_attached_stream_fences_only_for_a_while_after_it_is_asked_to() {
         let mut schedule = FenceSchedule::new(false);
-        assert!(fenced(schedule, GIB, false).is_empty());
+        assert!(fenced(schedule, GIB).is_empty());
         schedule.note_demand();
-        assert_eq!(fenced(schedule, KIB, false).len(), EAGER_FENCES as usize);
+        assert_eq!(fenced(schedule, KIB).len(), EAGER_FENCES as usize);
     }
 }

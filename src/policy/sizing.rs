@@ -1,10 +1,10 @@
 //! How much to ask the driver for, under each strategy.
 
 use super::tuning::{
-    BLOCKS_IN_A_PAGE, BLOCKS_IN_A_REFILLED_PAGE, FULL_SPEED_BLOCK, FULL_SPEED_PAGE, LARGEST_PAGE,
+    BLOCKS_IN_A_PAGE, BLOCKS_IN_A_REFILLED_PAGE, FULL_SPEED_PAGE, LARGEST_PAGE,
     LARGEST_SHARED_PINNED_SEGMENT, PAGES_IN_A_BLOCK, PAGES_IN_A_POOL, PAGES_IN_A_RESTLESS_HEAP,
     PAGES_IN_THE_ROOM, PINNED_BLOCK_PER_SPARE, PINNED_GRAIN, POOL_PER_PINNED_SEGMENT,
-    POOL_PER_ROUNDING, REFILLS_IN_THE_ROOM, ROUND_BLOCK, SHARED_SEGMENT,
+    REFILLS_IN_THE_ROOM, ROUND_BLOCK, SHARED_SEGMENT,
 };
 use crate::options::Options;
 use crate::units::{GRANULE, MAX_REQUEST, MIN_ALIGNMENT, SizeClass};
@@ -35,7 +35,7 @@ impl PageRequest {
         let page = self.page_size();
         // A small pool gets only what it asks for.
         let spare =
-            if self.is_tight { 0 } else { (self.reserved + self.missing) / POOL_PER_ROUNDING };
+            if self.is_tight { 0 } else { (self.reserved + self.missing) / PAGES_IN_A_POOL };
         let rounded = self.missing.next_multiple_of(page);
         let may_round = rounded <= self.room.min(self.missing + spare);
         let len = if may_round { rounded } else { self.missing };
@@ -64,10 +64,10 @@ impl PageRequest {
         if SizeClass::of(len) == SizeClass::Small {
             return GRANULE;
         }
-        let least = if len >= FULL_SPEED_BLOCK { FULL_SPEED_PAGE } else { FULL_SPEED_PAGE / 2 };
         let pages =
             self.restless_heaps.map_or(u64::MAX, |heaps| heaps.max(1) * PAGES_IN_A_RESTLESS_HEAP);
-        let page = (total / pages.min(PAGES_IN_A_POOL)).max(len / PAGES_IN_A_BLOCK).max(least);
+        let page =
+            (total / pages.min(PAGES_IN_A_POOL)).max(len / PAGES_IN_A_BLOCK).max(FULL_SPEED_PAGE);
         let room = (self.reserved + self.room).saturating_sub(total);
         let page = page.min(LARGEST_PAGE).min(len * BLOCKS_IN_A_PAGE).min(room / PAGES_IN_THE_ROOM);
         let page = if self.is_short_lived { page.max(LARGEST_PAGE.min(len)) } else { page };

@@ -1,10 +1,12 @@
-//! What each strategy can do, and how it turns a request into the hole that it needs.
+//! What each strategy can do, and how it turns a request into the hole that it needs. Other code asks
+//! for the property that it depends on.
 
 use std::sync::Arc;
 
 use super::sizing::BinSizes;
+use super::tuning::PROTECTED_SEGMENT;
 use crate::options::{Options, Strategy as Name};
-use crate::units::{MIN_ALIGNMENT, SizeClass};
+use crate::units::{GRANULE, MIN_ALIGNMENT, SizeClass};
 
 /// What a caller asks of one block.
 #[derive(Clone, Copy, Debug)]
@@ -50,7 +52,6 @@ pub enum Reuse {
 #[derive(Clone, Debug)]
 pub struct Strategy {
     name: Name,
-    has_pages: bool,
     reuse: Reuse,
     keeps_everything: bool,
     bins: Option<Arc<BinSizes>>,
@@ -66,7 +67,6 @@ impl Strategy {
         let bins = || Arc::new(BinSizes::new(options, driver_rounds_to_granules));
         Strategy {
             name,
-            has_pages: name == Name::Pages,
             reuse,
             keeps_everything: reuse == Reuse::Split && options.cache == u64::MAX,
             bins: (name == Name::Bins).then(bins),
@@ -77,10 +77,30 @@ impl Strategy {
         self.name
     }
 
-    /// Pages can be moved and joined, and outlive their context. Plain allocations cannot.
+    /// Whether its memory is pages, which can move, join, sleep and overflow. Else it is plain allocations.
     #[inline(always)]
     pub fn has_pages(&self) -> bool {
-        self.has_pages
+        self.name == Name::Pages
+    }
+
+    /// Whether its memory serves only one context, and dies with it.
+    pub fn belongs_to_a_context(&self) -> bool {
+        !self.has_pages()
+    }
+
+    /// Whether giving its memory back waits for the device, so that no allocation may do it unasked.
+    pub fn is_slow_to_give_back(&self) -> bool {
+        !self.has_pages()
+    }
+
+    /// No shorter range can hold a whole extent.
+    pub fn shortest_extent(&self) -> u64 {
+        if self.has_pages() { GRANULE } else { 1 }
+    }
+
+    /// Whether a block that needs `len` leaves alone an idle extent of `extent_len`, if it can.
+    pub fn spares(&self, extent_len: u64, len: u64) -> bool {
+        !self.has_pages() && extent_len > PROTECTED_SEGMENT.max(8 * len)
     }
 
     #[inline(always)]
@@ -101,7 +121,7 @@ impl Strategy {
         // A plain allocation may itself be less aligned than a block.
         let padding = if spec.alignment > MIN_ALIGNMENT { spec.alignment } else { 0 };
         let (block_len, hole_len) = match (&self.bins, self.reuse) {
-            _ if self.has_pages => (rounded, rounded + spec.alignment - MIN_ALIGNMENT),
+            _ if self.has_pages() => (rounded, rounded + spec.alignment - MIN_ALIGNMENT),
             (Some(bins), _) => {
                 let len = rounded + padding;
                 let bin = if is_tight { bins.exact(len) } else { bins.rounded(len) };

@@ -8,8 +8,6 @@ use crate::units::{GIB, KIB, MIB};
 
 /// Copies over smaller pages run 10 to 25% slower.
 pub const FULL_SPEED_PAGE: u64 = 16 * MIB;
-/// Smaller blocks are mostly served from the GPU's cache, and may start on smaller pages.
-pub const FULL_SPEED_BLOCK: u64 = 128 * MIB;
 /// Real jobs have 20 to 100 holes at their peaks, so this many pages lose about 1%.
 pub const PAGES_IN_A_POOL: u64 = 512;
 /// A pool that moves too much has this many for each heap, if that is fewer: a quarter fewer moves
@@ -29,8 +27,6 @@ pub const BLOCKS_IN_A_REFILLED_PAGE: u64 = 8;
 pub const REFILLS_IN_THE_ROOM: u64 = 256;
 /// Blocks whose length is a multiple of this are kept on page borders.
 pub const ROUND_BLOCK: u64 = 16 * MIB;
-/// Growth is rounded up to whole pages if that adds less than the pool's size over this.
-pub const POOL_PER_ROUNDING: u64 = 256;
 
 // Plain allocations.
 
@@ -100,7 +96,7 @@ pub const FENCED_BLOCK: u64 = 8 * MIB;
 pub const FENCED_HOLE: u64 = 64 * MIB;
 /// So many frees get a fence each: the first of an ordinary stream, which may be short-lived, and
 /// those after another stream has searched in vain, which costs about as much.
-pub const EAGER_FENCES: u32 = 128;
+pub const EAGER_FENCES: u64 = 128;
 /// After that it leaves this many unfenced at most, which are few enough to be remembered one by one.
 pub const MOST_UNFENCED_FREES: u32 = REMEMBERED_FREES as u32 * 3 / 4;
 /// It also leaves no more than its live bytes over this.

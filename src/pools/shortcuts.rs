@@ -82,9 +82,11 @@ impl Shortcuts {
         self.latest.get()
     }
 
-    /// Makes the shortcut for `key` the latest, if there is one.
+    /// Makes the shortcut with that key the latest, if there is one. The key comes in parts, which
+    /// stay in registers.
     #[inline(never)]
-    pub fn turn_to(&self, key: ShortcutKey) -> Option<()> {
+    pub fn turn_to(&self, epoch: u64, stream: StreamHandle, pool: PoolChoice) -> Option<()> {
+        let key = ShortcutKey { epoch, stream, pool };
         self.position(key).map(|entry| self.latest.set(self.entries[entry].get()))
     }
 

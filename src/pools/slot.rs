@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::family::Figures;
 use super::pool::Pool;
-use crate::heap::{Heap, Idle, Order};
+use crate::heap::{Heap, Order};
 use crate::order::ThreadId;
 use crate::policy::Readiness;
 use crate::policy::tuning::MISSES_PER_OWN_PAGE;
@@ -16,9 +16,9 @@ use crate::units::{Span, StreamHandle};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum HeapKey {
     /// By the stream's serial.
-    Stream(u32),
+    Stream(u64),
     /// A stream's small blocks that overflow. They share host pages, which other requests never see.
-    Overflow(u32),
+    Overflow(u64),
     /// By the capture's id.
     Capture(u64, StreamHandle, Option<ThreadId>),
     /// In a pool shared by graphs, by context id: a capturing stream cannot be asked for its own.
@@ -210,7 +210,7 @@ impl Slot {
         let figures = self.figures();
         let old = std::mem::replace(&mut self.reported, figures);
         if figures != old {
-            let may_give = figures.reserved - figures.live >= Idle::shortest_in(self);
+            let may_give = figures.reserved - figures.live >= self.strategy().shortest_extent();
             self.pool.family().report(old, figures, may_give.then_some(self.index));
         }
     }
@@ -238,7 +238,7 @@ impl Slot {
     /// Whether time alone, with no call on the heap, could give it memory to hand on or end it.
     pub(super) fn is_untidy(&self) -> bool {
         let is_leftover = self.pool.is_released()
-            && self.strategy().has_pages()
+            && !self.strategy().is_slow_to_give_back()
             && self.pool.family().is_donor(self.index);
         let awaits_graphs = self.is_for_graphs() && !self.is_kept_by_its_pool();
         !self.pending().is_empty()

@@ -1,7 +1,7 @@
 //! Blocks by starting address: a hash table chained through the nodes themselves.
 //!
 //! A table indexed by address would cost 16 KiB a page; this costs 8 to 16 bytes a block and one
-//! multiplication. It grows a few buckets at a time (linear hashing), so no call rehashes it all.
+//! multiplication. It doubles a few buckets at a time (linear hashing), so no call rehashes it all.
 
 use super::node::{Node, NodeId};
 use crate::units::{Address, MIN_ALIGNMENT};
@@ -17,11 +17,14 @@ pub(super) struct Index {
     /// One less than the next power of two at or above the number of buckets.
     mask: usize,
     len: usize,
+    /// Above this length each new block adds buckets. It is zero until a doubling is complete.
+    grows_above: usize,
 }
 
 impl Index {
     pub fn new() -> Index {
-        Index { buckets: vec![NodeId::NIL; FIRST_BUCKETS], mask: FIRST_BUCKETS - 1, len: 0 }
+        let buckets = vec![NodeId::NIL; FIRST_BUCKETS];
+        Index { buckets, mask: FIRST_BUCKETS - 1, len: 0, grows_above: FIRST_BUCKETS / 2 }
     }
 
     pub fn len(&self) -> usize {
@@ -31,7 +34,11 @@ impl Index {
     #[inline(always)]
     fn bucket(&self, start: Address) -> usize {
         let bucket = (start.0.wrapping_mul(SPREAD) >> 32) as usize & self.mask;
-        if bucket < self.buckets.len() { bucket } else { bucket & (self.mask >> 1) }
+        if bucket < self.buckets.len() {
+            return bucket;
+        }
+        std::hint::cold_path();
+        bucket & (self.mask >> 1)
     }
 
     /// Adds a node that has just become live.
@@ -39,7 +46,7 @@ impl Index {
     pub fn insert(&mut self, nodes: &mut [Node], id: NodeId) {
         self.link(nodes, id);
         self.len += 1;
-        if self.len * 2 > self.buckets.len() {
+        if self.len > self.grows_above {
             self.grow(nodes);
         }
     }
@@ -68,6 +75,8 @@ impl Index {
                 self.link(nodes, id);
             }
         }
+        let count = self.buckets.len();
+        self.grows_above = if count.is_power_of_two() { count / 2 } else { 0 };
     }
 
     #[inline(always)]

@@ -24,17 +24,18 @@ pub struct Ranges {
     index: Index,
     bins: Bins,
     runs: BTreeMap<Address, Run>,
+    runs_join: bool,
 }
 
 impl Ranges {
-    /// With `roomy_share_a_bin`, the largest holes are used in address order, not by size.
-    pub fn new(roomy_share_a_bin: bool) -> Ranges {
-        Ranges {
-            nodes: Nodes::new(),
-            index: Index::new(),
-            bins: Bins::new(roomy_share_a_bin),
-            runs: BTreeMap::new(),
-        }
+    /// Where `runs_join`, the largest holes are also used in address order, not by size.
+    pub fn new(runs_join: bool) -> Ranges {
+        let (nodes, index, bins) = (Nodes::new(), Index::new(), Bins::new(runs_join));
+        Ranges { nodes, index, bins, runs: BTreeMap::new(), runs_join }
+    }
+
+    pub fn clear(&mut self) {
+        *self = Ranges::new(self.runs_join);
     }
 }
 
@@ -91,9 +92,7 @@ impl Ranges {
     }
 
     /// Makes a block where [`Ranges::good_fit`] says. Returns it and its address.
-    ///
-    /// Out of line, it has the registers to itself. The same goes for [`Ranges::free`].
-    #[inline(never)]
+    #[inline(always)]
     pub fn place_by_fit(
         &mut self,
         class: SizeClass,
@@ -111,7 +110,7 @@ impl Ranges {
     }
 
     /// Ends a block and makes it a hole.
-    #[inline(never)]
+    #[inline(always)]
     pub fn free(&mut self, block: NodeId, stamp: Stamp) {
         let (nodes, unused) = self.nodes.split();
         self.index.remove(nodes, block);
@@ -171,10 +170,6 @@ impl Ranges {
         let found =
             nodes.find(|(_, node)| node.state != State::Edge && node.span().contains(address));
         found.map(|(id, _)| id)
-    }
-
-    pub fn relabel(&mut self, block: NodeId, stream: u32) {
-        self.nodes[block].label.stream = stream;
     }
 
     pub fn mark(&mut self, block: NodeId) {

@@ -33,7 +33,6 @@ pub enum State {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Label {
     pub requested: u64,
-    pub stream: u32,
     pub tag: u32,
 }
 

@@ -19,29 +19,22 @@ pub enum Side {
 /// One end of a run, where it could be extended.
 #[derive(Clone, Copy, Debug)]
 pub struct RunEnd {
-    pub address: Address,
+    pub run: Span,
     /// The side on which the addresses beyond the run lie.
     pub side: Side,
     /// The hole that reaches this end, if one does.
     pub hole: Option<NodeId>,
 }
 
+impl RunEnd {
+    pub fn address(&self) -> Address {
+        if self.side == Side::Above { self.run.end() } else { self.run.start }
+    }
+}
+
 impl Ranges {
-    /// Adds `span` as a run of its own, and returns its one hole.
-    pub fn add_apart(&mut self, span: Span, class: SizeClass, stamp: Stamp) -> NodeId {
-        let aside = self.add_run(span, class);
-        self.release(aside, stamp)
-    }
-
-    /// Adds `span`, joined to the runs of its class that it touches. Returns the hole around it.
-    pub fn add_joined(&mut self, span: Span, class: SizeClass, stamp: Stamp) -> NodeId {
-        let aside = self.add_run(span, class);
-        self.join_at(span.end());
-        self.join_at(span.start);
-        self.release(aside, stamp)
-    }
-
-    fn add_run(&mut self, span: Span, class: SizeClass) -> NodeId {
+    /// Adds `span`, joined to the runs of its class that it touches if runs join. Returns the hole around it.
+    pub fn add(&mut self, span: Span, class: SizeClass, stamp: Stamp) -> NodeId {
         let (start, len) = (span.start, span.len);
         let aside =
             self.nodes.insert(Node { start, len, class, state: State::Aside, ..Node::default() });
@@ -49,7 +42,11 @@ impl Ranges {
         self.link(run.head, aside);
         self.link(aside, run.tail);
         self.runs.insert(start, run);
-        aside
+        if self.runs_join {
+            self.join_at(span.end());
+            self.join_at(span.start);
+        }
+        self.release(aside, stamp)
     }
 
     fn add_edge(&mut self, start: Address, class: SizeClass) -> NodeId {
@@ -104,16 +101,16 @@ impl Ranges {
 
     /// Both ends of every run of `class`.
     pub fn run_ends(&self, class: SizeClass) -> impl Iterator<Item = RunEnd> {
-        let end = |edge: NodeId, side, inner: NodeId| RunEnd {
-            address: self[edge].start,
-            side,
-            hole: (self[inner].state == State::Free).then_some(inner),
-        };
-        self.runs.values().filter(move |run| self[run.head].class == class).flat_map(move |run| {
-            [
-                end(run.head, Side::Below, self[run.head].after),
-                end(run.tail, Side::Above, self[run.tail].before),
-            ]
+        let runs = self.runs.values().filter(move |run| self[run.head].class == class);
+        runs.flat_map(|&Run { head, tail }| {
+            let run = Span::between(self[head].start, self[tail].start);
+            [(Side::Below, self[head].after), (Side::Above, self[tail].before)].map(
+                |(side, inner)| RunEnd {
+                    run,
+                    side,
+                    hole: (self[inner].state == State::Free).then_some(inner),
+                },
+            )
         })
     }
 

@@ -20,7 +20,7 @@ fn agrees_with_a_plain_array() {
             let is_all = |state| model[units(wanted)].iter().all(|&unit| unit == state);
             match random.u8(..5) {
                 0 if is_all(State::Edge) => {
-                    ranges.add_joined(wanted, SizeClass::Small, Stamp(0));
+                    ranges.add(wanted, SizeClass::Small, Stamp(0));
                     model[units(wanted)].fill(State::Free);
                 }
                 1 if is_all(State::Free) => {
@@ -72,9 +72,9 @@ fn agrees_with_a_plain_array() {
 fn a_merged_hole_has_the_later_stamp() {
     let mut ranges = Ranges::new(true);
     let at = |unit| Span { start: Address(unit * UNIT), len: UNIT };
-    ranges.add_joined(at(1), SizeClass::Large, Stamp(7));
-    ranges.add_joined(at(3), SizeClass::Large, Stamp(2));
-    let hole = ranges.add_joined(at(2), SizeClass::Large, Stamp(4));
+    ranges.add(at(1), SizeClass::Large, Stamp(7));
+    ranges.add(at(3), SizeClass::Large, Stamp(2));
+    let hole = ranges.add(at(2), SizeClass::Large, Stamp(4));
     assert_eq!((ranges[hole].len, ranges[hole].stamp), (3 * UNIT, Stamp(7)));
     assert_eq!(ranges.good_fit(SizeClass::Small, UNIT), None);
 }
@@ -84,7 +84,7 @@ fn addresses_do_not_depend_on_the_order_of_earlier_frees() {
     let placed_after = |order_seed: u64| {
         let mut ranges = Ranges::new(true);
         let whole = Span { start: Address(UNIT), len: 1 << 32 };
-        ranges.add_joined(whole, SizeClass::Small, Stamp(0));
+        ranges.add(whole, SizeClass::Small, Stamp(0));
         let mut sizes = fastrand::Rng::with_seed(0);
         let mut place = |ranges: &mut Ranges| {
             let len = sizes.choice([1, 1, 2, 7, 128, 129, 130, 2000]).unwrap() * UNIT;

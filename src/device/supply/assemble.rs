@@ -7,7 +7,7 @@ use crate::device::fencing;
 use crate::device::request::Block;
 use crate::device::returning::{Found, passed_mappings, take_for_driver};
 use crate::error::{Error, ErrorKind, Result};
-use crate::heap::Taken;
+use crate::heap::{Idle, Taken};
 use crate::memory::{Extent, Lineup, Page, Site};
 use crate::policy::tuning::{PAGES_IN_A_POOL, UNUSABLE_TAIL};
 use crate::policy::{Effort, LARGEST_OVERSHOOT, Need, Readiness, is_round};
@@ -19,15 +19,15 @@ use crate::units::{Address, GRANULE, SizeClass, Span};
 #[derive(Clone, Copy)]
 struct Stub {
     end: RunEnd,
-    /// The length of the hole there, which is set aside meanwhile and becomes part of the new one.
-    len: u64,
+    /// The hole there, which is set aside meanwhile and becomes part of the new one. It may be empty.
+    hole: Span,
     /// The part of that, at its inner end, which the block leaves so as to start on a page border.
     skipped: u64,
 }
 
 impl Stub {
     fn used(&self) -> u64 {
-        self.len - self.skipped
+        self.hole.len - self.skipped
     }
 }
 
@@ -41,7 +41,11 @@ pub fn from_pages(attempt: &mut Attempt<'_>) -> Result<Block> {
     let (stub, site) = claim_stub(attempt).unzip();
     let missing = (need.hole_len - stub.map_or(0, |stub| stub.used())).next_multiple_of(GRANULE);
     let (mut moved, mut on_host) = (Vec::new(), HostPart::default());
-    let mapped = map_pages(attempt, site, missing, &mut moved, &mut on_host);
+    let may_grow = attempt.may_grow_by(missing) && missing <= attempt.free_bytes();
+    let extended = stub.map(|stub| stub.end.run);
+    let taken =
+        if may_grow { Ok(()) } else { take_idle_pages(attempt, extended, missing, &mut moved) };
+    let mapped = taken.and_then(|()| map_pages(attempt, site, missing, &moved, &mut on_host));
     if mapped.is_err() {
         std::mem::take(&mut on_host).give_back(attempt);
     }
@@ -121,56 +125,45 @@ fn place_over_host_pages(
 fn claim_stub<'a>(attempt: &Attempt<'a>) -> Option<(Stub, Site<'a>)> {
     let (memory, need, heap) = (attempt.memory(), attempt.need(), attempt.heap());
     let stub_at = |end: RunEnd| {
-        let hole = end.hole.map(|hole| heap.ranges()[hole].span());
-        let len = hole.map_or(0, |hole| hole.len);
-        let whole =
-            || hole.and_then(|hole| heap.extents().whole_part(hole)).map_or(0, |part| part.len);
+        let none = Span { start: end.address(), len: 0 };
+        let hole = end.hole.map_or(none, |hole| heap.ranges()[hole].span());
+        let whole = || heap.extents().whole_part(hole).map_or(0, |part| part.len);
         let may_skip = is_round(need.hole_len) && !attempt.is_tight();
-        Stub { end, len, skipped: if may_skip { len - whole() } else { 0 } }
+        Stub { end, hole, skipped: if may_skip { hole.len - whole() } else { 0 } }
     };
     let stubs: Vec<Stub> = heap
         .ranges()
         .run_ends(need.class)
         .map(stub_at)
-        .filter(|stub| stub.len < need.hole_len)
+        .filter(|stub| stub.hole.len < need.hole_len)
         .filter(|stub| stub.end.side == Side::Above || !attempt.reach().to_host)
         .collect();
     drop(heap);
     let overshoot = if need.class == SizeClass::Large { LARGEST_OVERSHOOT } else { 0 };
     let wanted = |stub: &Stub| (need.hole_len - stub.used()).next_multiple_of(GRANULE) + overshoot;
-    let rooms = memory.room_beside(stubs.iter().map(|stub| (stub.end.address, stub.end.side)));
+    let rooms = memory.room_beside(stubs.iter().map(|stub| (stub.end.address(), stub.end.side)));
     let roomy = stubs.into_iter().zip(rooms).filter(|(stub, room)| *room >= wanted(stub));
     let (stub, _) =
         roomy.max_by_key(|(stub, room)| (stub.used(), stub.end.side == Side::Above, *room))?;
-    let site = memory.claim_beside(stub.end.address, stub.end.side, wanted(&stub))?;
+    let site = memory.claim_beside(stub.end.address(), stub.end.side, wanted(&stub))?;
     if let Some(hole) = stub.end.hole {
         let mut heap = attempt.heap();
-        let start = if stub.end.side == Side::Above {
-            stub.end.address - stub.len
-        } else {
-            stub.end.address
-        };
         let is_unchanged = heap.ranges().get(hole).is_some_and(|node| {
-            (node.state, node.class, node.span())
-                == (State::Free, need.class, Span { start, len: stub.len })
+            (node.state, node.class, node.span()) == (State::Free, need.class, stub.hole)
         });
         is_unchanged.then(|| heap.set_aside(hole))?;
     }
     Some((stub, site))
 }
 
-/// Maps at least `missing` bytes at `site`. Pages taken from holes are added to `moved`, and host
-/// pages to `on_host`, even on failure.
+/// Maps at least `missing` bytes at `site`. Host pages are added to `on_host`, even on failure.
 fn map_pages(
     attempt: &mut Attempt<'_>,
     site: Option<Site<'_>>,
     missing: u64,
-    moved: &mut Vec<Taken>,
+    moved: &[Taken],
     on_host: &mut HostPart,
 ) -> Result<Vec<Extent>> {
-    if !(attempt.may_grow_by(missing) && missing <= attempt.free_bytes()) {
-        take_idle_pages(attempt, missing, moved)?;
-    }
     let pages: Vec<Page> =
         moved.iter().flat_map(|taken| &taken.extents).filter_map(Extent::page).collect();
     let short = missing.saturating_sub(pages.iter().map(|page| page.len).sum());
@@ -189,8 +182,10 @@ fn map_pages(
     })
 }
 
+/// What it takes is added to `moved`, even on failure.
 fn take_idle_pages(
     attempt: &mut Attempt<'_>,
+    extended: Option<Span>,
     mut missing: u64,
     moved: &mut Vec<Taken>,
 ) -> Result<()> {
@@ -199,9 +194,12 @@ fn take_idle_pages(
     if found.is_empty() || attempt.try_raise(missing) {
         return Ok(());
     }
-    // Emptying a hole strands its partly used pages, so those with the least of them go first.
-    found.sort_by_key(|(_, idle)| {
-        (idle.readiness.max(Readiness::InOrder), idle.around.len - idle.span.len)
+    // Pages from other runs gather idle memory in one, which then serves any size. Those of the
+    // extended run only shift it, and are missed at the next step. Emptying a hole strands its partly
+    // used pages, so the holes with the least share of them go first.
+    found.sort_by_key(|(_, Idle { readiness, span, around, .. })| {
+        let is_in_extended = extended.is_some_and(|run| run.overlaps(*span));
+        (Readiness::InOrder.max(*readiness), is_in_extended, around.len * 1024 / span.len)
     });
     let mut again = 0;
     for (donor, idle) in found {
