@@ -50,7 +50,8 @@ class allocator : public OrtAllocator {
  private:
   /// It throws, as the arena does: not every caller checks for null.
   void* allocate(std::size_t bytes, OrtSyncStream* stream) {
-    hook_(0);  // ONNX Runtime's worker threads count on the allocator to give them a context.
+    // ONNX Runtime's worker threads count on the allocator to give them a context.
+    [[maybe_unused]] thread_local const void* const once = hook_(0);
     // A block may outlive any stream but the legacy one, and the free does not say whether it has.
     void* const legacy = reinterpret_cast<void*>(1);
     void* const handle = stream ? Ort::GetApi().SyncStream_GetHandle(stream) : VRALLOC_NO_STREAM;

@@ -69,6 +69,7 @@ impl<'a> Checks<'a> {
         let Some(node) = heap.ranges().find_block(block.start) else { return Ok(block) };
         let (info, stream) = (describe_block(&heap, node), heap.stream_of(node).clone());
         let is_checked = !heap.is_for_graphs() && !heap.extents().is_asleep_under(block);
+        let is_finished = heap.timeline().has_passed(heap.ranges()[node].stamp);
         let mut is_guarded = is_checked && pool.options().guards;
         drop(heap);
 
@@ -81,12 +82,14 @@ impl<'a> Checks<'a> {
             sanitizer.add_block(info.run, contents(&info));
             if is_checked { sanitizer.fence_in(info.run) } else { sanitizer.open_up(info.run) }
         }
-        if is_checked && pool.options().poison {
-            self.paint(contents(&info), POISON_NEW, Some(&stream))?;
+        // Where the stream takes no fill, its earlier work may still be using the memory.
+        let is_poisoned = is_checked && pool.options().poison;
+        if is_poisoned && !self.fill_on(&stream, contents(&info), POISON_NEW)? && is_finished {
+            self.paint(contents(&info), POISON_NEW)?;
         }
         if is_guarded {
             // No queued work uses it, since with guards every free waits for the device.
-            self.paint(guard_zone(&info), GUARD, None)?;
+            self.paint(guard_zone(&info), GUARD)?;
             self.pools.heaps().open(index).notes_mut(node).is_guarded = true;
         }
         Ok(if pool.options().pads_blocks() { contents(&info) } else { block })
@@ -133,7 +136,7 @@ impl<'a> Checks<'a> {
                 match stream {
                     Some(stream) => self.fill_on(stream, contents(&block), POISON_FREED),
                     None => own.context.enter().and_then(|_entry| {
-                        self.paint(contents(&block), POISON_FREED, None).map(|()| true)
+                        self.paint(contents(&block), POISON_FREED).map(|()| true)
                     }),
                 }
             };
@@ -193,16 +196,13 @@ impl<'a> Checks<'a> {
                 start: guard.start + first,
                 len: changed.last().unwrap_or(first) - first + 1,
             };
-            self.paint(guard, GUARD, None)?;
+            self.paint(guard, GUARD)?;
             Ok(Some(Overrun { block, damage }))
         })
     }
 
-    /// Fills `span` in the order of `stream` if it can, else at once. A context is entered.
-    fn paint(&self, span: Span, byte: u8, stream: Option<&Stream>) -> Result<()> {
-        if stream.map_or(Ok(false), |stream| self.fill_on(stream, span, byte))? {
-            return Ok(());
-        }
+    /// Fills `span` at once. A context is entered.
+    fn paint(&self, span: Span, byte: u8) -> Result<()> {
         let bytes = vec![byte; span.len.min(LARGEST_COPY) as usize];
         (0..span.len).step_by(LARGEST_COPY as usize).try_for_each(|offset| {
             let len = (span.len - offset).min(LARGEST_COPY);

@@ -143,6 +143,26 @@ fn poison_alone_does_not_make_the_host_wait() {
 }
 
 #[test]
+fn poison_spoils_no_queued_work_whichever_driver_call_fails() {
+    for successes in 0.. {
+        let rig = Rig::gpu("poison:true");
+        let stream = rig.sim.create_stream(0);
+        rig.sim.hold(stream, true);
+        let first = rig.try_on(stream, MIB).unwrap();
+        rig.sim.launch(stream, 1, first);
+        rig.sim.fail_after(Some(successes));
+        let _ = rig.allocator.free(first.start, FreeOrder::Allocating);
+        let second = rig.try_on(stream, MIB);
+        let is_unspent = rig.sim.fail_after(None);
+        second.into_iter().for_each(|second| rig.sim.launch(stream, 2, second));
+        rig.assert_no_violation();
+        if is_unspent {
+            break;
+        }
+    }
+}
+
+#[test]
 fn no_check_races_with_queued_work() {
     for (seed, options) in (0..).zip(["guards:true", "poison:true", "guards:true,poison:true"]) {
         let rig = Rig::gpu(options);

@@ -58,26 +58,17 @@ fn the_preference_trades_memory_for_page_moves() {
     assert!(memory.1 > balance.1 && balance.1 >= speed.1, "{memory:?} {balance:?} {speed:?}");
 }
 
-/// Each layer's largest block is a little short of room, while pages lie idle between the weights.
 #[test]
-fn moves_gather_idle_pages_rather_than_shift_the_busy_ones() {
+fn a_run_is_extended_with_the_idle_pages_of_another_before_its_own() {
     let rig = Rig::roomy("prefer:memory");
     let allocate = |mib: u64| rig.allocate(mib * MIB, StreamHandle::LEGACY);
-    let pinned_apart: Vec<_> = (0..16).map(|_| [allocate(7), allocate(161)]).collect();
-    pinned_apart.into_iter().for_each(|[_weight, idle]| rig.free(idle));
-    let mut input = allocate(192);
-    let layer = |_| {
-        let before = calls(&rig, "map");
-        let (query, scores) = (allocate(192), allocate(768));
-        rig.free(query);
-        let wide = allocate(768);
-        rig.free(scores);
-        rig.free(std::mem::replace(&mut input, allocate(192)));
-        rig.free(wide);
-        calls(&rig, "map") - before
-    };
-    let maps: Vec<u64> = (0..24).map(layer).collect();
-    assert_eq!(maps[12..], [0; 12], "{maps:?}");
+    let [_, far, _, between, _, near, _] = [16, 151, 9, 256, 16, 160, 16].map(allocate);
+    // Moving its pages splits the run in two.
+    rig.free(between);
+    let last = allocate(272);
+    [far, near, last].into_iter().for_each(|block| rig.free(block));
+    assert_eq!(allocate(400).start, last.start);
+    assert_eq!(allocate(160), near);
 }
 
 #[test]

@@ -12,16 +12,15 @@ shift
 
 # PyTorch's CMake files want a whole toolkit, which the compiler and the wheel's libraries make up.
 toolkit=$build/toolkit
-if [[ ! -d $toolkit ]]; then
-    mkdir -p "$toolkit"
-    cp -a --symbolic-link "$(cuda_toolkit)"/{bin,include,lib,nvvm} "$toolkit"
-    cp --remove-destination "$(cuda_toolkit)/bin/nvcc" "$toolkit/bin"
-    ln -s lib "$toolkit/lib64"
-    for library in "$packages"/nvidia/*/lib/lib{cublas,cublasLt,cufft,curand,nvrtc}.so.*; do
-        name=$(basename "$library")
-        [[ ! -e $library ]] || ln -sf "$library" "$toolkit/lib/${name%.so.*}.so"
-    done
-fi
+rm -rf "$toolkit"
+mkdir -p "$toolkit"
+cp -a --symbolic-link "$(cuda_toolkit)"/{bin,include,lib,nvvm} "$toolkit"
+cp -p --remove-destination "$(cuda_toolkit)/bin/nvcc" "$toolkit/bin"
+ln -s lib "$toolkit/lib64"
+for library in "$packages"/nvidia/*/lib/lib{cublas,cublasLt,cufft,curand,nvrtc}.so.*; do
+    name=$(basename "$library")
+    [[ ! -e $library ]] || ln -sf "$library" "$toolkit/lib/${name%.so.*}.so"
+done
 
 cmake -S "$root/tests/cpp/libtorch" -B "$build" -DTorch_DIR="$packages/torch/share/cmake/Torch" \
     -DCUDA_TOOLKIT_ROOT_DIR="$toolkit" -DCMAKE_CUDA_COMPILER="$toolkit/bin/nvcc" -DTORCH_CUDA_ARCH_LIST=7.5 \
