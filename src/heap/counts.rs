@@ -30,19 +30,30 @@ impl Counts {
         }
     }
 
-    /// False if that overdraws a ledger.
+    /// False if that overdraws its lease or a ledger.
     #[inline(always)]
     pub(super) fn allocate(&mut self, class: SizeClass, requested: u64, len: u64) -> bool {
         self.live_bytes += len;
-        self.lease.allocate(class, requested, len) || self.renew_lease()
+        self.lease.allocate(class, requested, len)
+            || (!self.lease.is_granted() && self.renew_lease())
     }
 
     #[inline(always)]
     pub(super) fn free_and_deactivate(&mut self, class: SizeClass, requested: u64, len: u64) {
         self.live_bytes -= len;
-        if !self.lease.free(class, requested, len) {
+        self.lease.free(class, requested, len);
+        if !self.lease.is_granted() {
             self.renew_lease();
         }
+    }
+
+    /// See [`Member::lender`]. `None` unless it has a lease.
+    pub fn lender(&self, tries: usize) -> Option<usize> {
+        self.members.last().filter(|_| self.lease.is_granted())?.lender(self.allocations(), tries)
+    }
+
+    pub(super) fn borrow_from(&mut self, sibling: &mut Counts) -> bool {
+        self.lease.borrow_from(&mut sibling.lease)
     }
 
     #[cold]

@@ -181,6 +181,11 @@ impl Heap {
         self.counts.members()
     }
 
+    /// Whether a heap of the same pool has covered the overdraft of this one's lease.
+    pub fn borrow_from(&mut self, sibling: &mut Heap) -> bool {
+        self.counts.borrow_from(&mut sibling.counts)
+    }
+
     // Making blocks.
 
     /// Places a block in a hole that the heap already has.

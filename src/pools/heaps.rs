@@ -109,10 +109,17 @@ impl Heaps {
         wait_until(|| self.reopen(id).is_none_or(|heap| !heap.has_visitors()));
     }
 
-    /// Finds the quota for an allocation that has overdrawn a ledger of `heap`, and unlocks it.
+    /// Finds the quota for an allocation that has overdrawn `heap`'s, and unlocks it.
     #[inline(never)]
     pub fn cover_overdraft(&self, mut heap: impl DerefMut<Target = Slot>) {
         let try_lock = |index: usize| self.slots[index].try_lock();
+        for tries in 0.. {
+            let Some(index) = heap.counts().lender(tries) else { break };
+            let sibling = try_lock(index).filter(|other| Arc::ptr_eq(other.pool(), heap.pool()));
+            if sibling.is_some_and(|mut sibling| heap.borrow_from(&mut sibling)) {
+                return;
+            }
+        }
         let mut unsettled = [None, None];
         for (account, member) in unsettled.iter_mut().zip(heap.members()) {
             *account = (!member.borrow(try_lock)).then(|| member.account().clone());

@@ -167,6 +167,22 @@ impl Member {
         self.has_own_ledger.then(|| self.ledger.room())
     }
 
+    /// It has a ledger of its own.
+    pub(super) fn add_quota(&mut self, amounts: [Amounts; SHARES]) {
+        self.ledger.add_quota(amounts);
+    }
+
+    /// The heap to ask for quota after so many `tries`, if another is worth it. `turn` varies the first.
+    pub fn lender(&self, turn: u64, tries: usize) -> Option<usize> {
+        let keepers = self.account.keepers();
+        let others = keepers.len().saturating_sub(1);
+        (tries < HEAPS_IN_A_CALL.min(TRIES_FOR_EACH_LENDER * others)).then(|| {
+            let heap = |at: usize| keepers[at].load(Ordering::Relaxed);
+            let chosen = heap((turn as usize + tries) % others);
+            (if chosen == self.heap { heap(others) } else { chosen }) as usize
+        })
+    }
+
     /// Counts a free. The block stays active until [`Member::deactivate`].
     pub fn free(&mut self, class: SizeClass, requested: u64, len: u64) {
         self.count_fall(move |ledger| ledger.free(class, requested, len));
@@ -238,16 +254,17 @@ impl Member {
         &mut self,
         try_lock: impl Fn(usize) -> Option<G>,
     ) -> bool {
-        let keepers = self.account.keepers();
-        let first = self.ledger.allocations() as usize % keepers.len();
-        let in_turn = keepers.iter().cycle().skip(first);
-        let asked = in_turn.take(HEAPS_IN_A_CALL.min(TRIES_FOR_EACH_LENDER * (keepers.len() - 1)));
-        let others =
-            asked.map(|heap| heap.load(Ordering::Relaxed)).filter(|&heap| heap != self.heap);
-        others.filter_map(|heap| try_lock(heap as usize)).any(|mut heap| {
-            let lender = heap.member_of(&self.account);
-            lender.is_some_and(|lender| self.ledger.borrow_from(&mut lender.ledger))
-        })
+        let mut tries = 0;
+        while let Some(index) = self.lender(self.ledger.allocations(), tries) {
+            if let Some(mut heap) = try_lock(index)
+                && let Some(lender) = heap.member_of(&self.account)
+                && self.ledger.borrow_from(&mut lender.ledger)
+            {
+                return true;
+            }
+            tries += 1;
+        }
+        false
     }
 
     fn borrow_from_shared(&mut self) -> bool {

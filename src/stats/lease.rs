@@ -2,6 +2,7 @@
 //!
 //! A lease is some of the room that the ledgers have left under every peak. While the calls stay
 //! within it no peak can rise, so the ledgers need not hear of them until somebody looks.
+//! Two leases on the same accounts can pass room between them, which spares busy threads the ledgers too.
 
 use super::ledger::{Amounts, SHARES};
 use super::{Member, Share};
@@ -12,6 +13,8 @@ pub struct Lease {
     /// Without it, each call is passed on at once.
     is_granted: bool,
     room: [Amounts; SHARES],
+    /// What other leases have given it, less what it has given them.
+    borrowed: [Amounts; SHARES],
     granted: [Amounts; SHARES],
     /// Since it was granted, by size class.
     added: [Amounts; 2],
@@ -22,7 +25,12 @@ fn amounts(requested: u64, len: u64) -> Amounts {
 }
 
 impl Lease {
-    /// If this gives false, [`Lease::end`] must follow.
+    #[inline(always)]
+    pub fn is_granted(&self) -> bool {
+        self.is_granted
+    }
+
+    /// If this gives false, [`Lease::borrow_from`] must make up for it, or [`Lease::end`] follow.
     #[inline(always)]
     #[must_use]
     pub fn allocate(&mut self, class: SizeClass, requested: u64, len: u64) -> bool {
@@ -38,15 +46,28 @@ impl Lease {
         signs >= 0
     }
 
-    /// Likewise.
     #[inline(always)]
-    #[must_use]
-    pub fn free(&mut self, class: SizeClass, requested: u64, len: u64) -> bool {
+    pub fn free(&mut self, class: SizeClass, requested: u64, len: u64) {
         for share in [Share::All, class.into()] {
             let room = &mut self.room[share as usize];
             amounts(requested, len).iter().zip(room).for_each(|(amount, room)| *room += amount);
         }
-        self.is_granted
+    }
+
+    /// Evens out the two leases' room, and takes at least what is overdrawn. True if that is covered.
+    pub fn borrow_from(&mut self, lender: &mut Lease) -> bool {
+        if !lender.is_granted {
+            return false;
+        }
+        for (share, kind) in (0..SHARES).flat_map(|share| (0..3).map(move |kind| (share, kind))) {
+            let (room, spare) = (self.room[share][kind], lender.room[share][kind]);
+            let amount = ((spare - room) / 2).max(-room).min(spare);
+            for (lease, gain) in [(&mut *self, amount), (&mut *lender, -amount)] {
+                lease.room[share][kind] += gain;
+                lease.borrowed[share][kind] += gain;
+            }
+        }
+        self.room.as_flattened().iter().all(|&room| room >= 0)
     }
 
     /// What has been allocated under it.
@@ -57,15 +78,24 @@ impl Lease {
     /// How far it has raised the live amounts of `class`.
     pub fn rise(&self, class: SizeClass) -> Amounts {
         let share = Share::from(class) as usize;
-        std::array::from_fn(|kind| self.granted[share][kind] - self.room[share][kind])
+        std::array::from_fn(|kind| {
+            self.granted[share][kind] + self.borrowed[share][kind] - self.room[share][kind]
+        })
     }
 
     /// Passes on what it has counted. If this gives false, [`Member::borrow`] must follow.
     pub fn end<'a>(&mut self, members: impl Iterator<Item = &'a mut Member>) -> bool {
-        let (rises, added) = (SizeClass::BOTH.map(|class| self.rise(class)), self.added);
-        *self = Lease::default();
-        let is_unused = rises == [[0; 3]; 2] && added == rises;
-        is_unused || members.fold(true, |fits, member| member.count_calls(added, rises) & fits)
+        let rises = SizeClass::BOTH.map(|class| self.rise(class));
+        let Lease { added, borrowed, .. } = std::mem::take(self);
+        let has_borrowed = borrowed != [[0; 3]; SHARES];
+        let is_unused = rises == [[0; 3]; 2] && added == rises && !has_borrowed;
+        is_unused
+            || members.fold(true, |fits, member| {
+                if has_borrowed {
+                    member.add_quota(borrowed);
+                }
+                member.count_calls(added, rises) & fits
+            })
     }
 
     /// Takes a new lease, if all of `members` have room of their own. The last one has ended.

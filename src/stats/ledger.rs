@@ -118,6 +118,11 @@ impl Ledger {
         self.room[share][gauge] += amount;
     }
 
+    /// Another ledger loses as much.
+    pub fn add_quota(&mut self, amounts: [Amounts; SHARES]) {
+        cells().for_each(|cell @ (share, gauge)| self.grant(cell, gauges(amounts[share])[gauge]));
+    }
+
     /// Takes what is overdrawn from `lender`, and half of what that leaves it, so that the next
     /// rise needs no visit. True if nothing is overdrawn any more.
     pub fn borrow_from(&mut self, lender: &mut Ledger) -> bool {

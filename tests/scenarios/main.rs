@@ -10,6 +10,7 @@ mod parking;
 mod rig;
 mod sleep;
 mod spending;
+mod statistics;
 mod threads;
 mod trims;
 mod work;
