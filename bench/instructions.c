@@ -10,7 +10,7 @@ int cuCtxSetCurrent(void *context);
 int cuStreamCreate(void **stream, unsigned flags);
 
 enum { MOST_CALLS = 1 << 22, WARM_UP_PASSES = 3, NON_BLOCKING = 1 };
-static const vralloc_device gpu = {VRALLOC_GPU, 0};
+static const vralloc_device gpu = {VRALLOC_CUDA, 0}; /* As the PyTorch shim and the preload name it. */
 /* A free has no bytes. */
 static struct { size_t id, bytes; } calls[MOST_CALLS];
 static void *blocks[MOST_CALLS], *stream;

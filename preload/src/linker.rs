@@ -24,12 +24,17 @@ impl Found {
         Self(AtomicUsize::new(0))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get_or(&self, find: impl FnOnce() -> Option<usize>) -> Option<usize> {
         match self.0.load(Ordering::Acquire) {
-            0 => find().inspect(|&address| self.0.store(address, Ordering::Release)),
+            0 => self.fill(find),
             address => Some(address),
         }
+    }
+
+    #[cold]
+    fn fill(&self, find: impl FnOnce() -> Option<usize>) -> Option<usize> {
+        find().inspect(|&address| self.0.store(address, Ordering::Release))
     }
 }
 

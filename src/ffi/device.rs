@@ -45,11 +45,13 @@ impl vralloc_device {
         }
     }
 
-    /// The device, if it is named in the usual way and has been asked for before.
+    /// The device, if it is a GPU that has been asked for before.
     #[inline(always)]
     pub(super) fn known_gpu(self, allocator: &Allocator) -> Option<&Device> {
         let index = (self.index != VRALLOC_CURRENT).then_some(self.index as u32);
-        (self.kind == VRALLOC_GPU).then(|| allocator.known_gpu(index))?
+        let is_gpu = matches!(self.kind, VRALLOC_GPU | VRALLOC_CUDA | VRALLOC_HIP);
+        let device = is_gpu.then(|| allocator.known_gpu(index))??;
+        [VRALLOC_GPU, vralloc_device::from(device.id).kind].contains(&self.kind).then_some(device)
     }
 
     pub(super) fn find(self, allocator: &Allocator) -> Result<&Device> {
