@@ -33,6 +33,13 @@ impl PageRequest {
     /// The sizes of the pages to make.
     pub fn sizes(&self) -> Vec<u64> {
         let page = self.page_size();
+        // A block on new memory alone shares just its last granule with the next, so that its free
+        // releases about as much as that of a plain allocation would.
+        if self.block_len >= SHARED_SEGMENT / 2 && self.missing + GRANULE >= self.block_len {
+            let last = (!is_round(self.block_len)).then_some(GRANULE);
+            let len = self.missing - last.unwrap_or(0);
+            return equal_pages(len, (len / page).max(1)).into_iter().chain(last).collect();
+        }
         // A small pool gets only what it asks for.
         let spare =
             if self.is_tight { 0 } else { (self.reserved + self.missing) / PAGES_IN_A_POOL };
@@ -194,7 +201,8 @@ mod tests {
         for missing in (1..400).map(|granules| granules * GRANULE) {
             let sizes = PageRequest { missing, is_tight: true, ..USUAL }.sizes();
             assert_eq!(sizes.iter().sum::<u64>(), missing);
-            assert!(sizes.iter().all(|&size| size >= FULL_SPEED_PAGE.min(missing)));
+            let mut but_the_last = sizes.iter().rev().skip(1);
+            assert!(but_the_last.all(|&size| size >= FULL_SPEED_PAGE));
         }
     }
 

@@ -30,7 +30,7 @@ pub const ROUND_BLOCK: u64 = 16 * MIB;
 
 // Plain allocations.
 
-/// Blocks under half of this share a segment, so that rounding loses little.
+/// Blocks under half of this share a segment or a page, so that rounding loses little.
 pub const SHARED_SEGMENT: u64 = 20 * MIB;
 /// A small block would keep a larger idle segment from ever going back to the driver.
 pub const PROTECTED_SEGMENT: u64 = 64 * MIB;

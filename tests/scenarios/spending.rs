@@ -96,6 +96,18 @@ fn round_blocks_fill_the_card_after_odd_ones() {
     assert_eq!(live, 22_368);
 }
 
+/// Programs that unload a model in parts count on what they have freed.
+#[test]
+fn freeing_every_other_weight_makes_room_for_all_but_their_shared_granules() {
+    let (rig, mut random) = (Rig::roomy("limit:24GiB"), fastrand::Rng::with_seed(3));
+    let weights =
+        [(); 200].map(|()| rig.allocate(random.u64(13 * MIB..72 * MIB), StreamHandle::LEGACY));
+    weights.into_iter().skip(1).step_by(2).for_each(|weight| rig.free(weight));
+    let live: u64 = weights.iter().step_by(2).map(|weight| weight.len).sum();
+    rig.allocate(24 * GIB - live - 100 * 3 * MIB, StreamHandle::LEGACY);
+    rig.assert_sound();
+}
+
 #[test]
 fn the_same_requests_get_the_same_addresses_whatever_the_order_of_frees() {
     let (rig, mut random) = (Rig::roomy(""), fastrand::Rng::with_seed(2));
