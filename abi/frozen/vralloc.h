@@ -65,6 +65,27 @@
 #define VRALLOC_STREAM_ANNOUNCES_CAPTURES 1
 
 /**
+ * Wait for all pending frees, however long that takes. Like cudaFree, that may hold up the
+ * launches of other threads.
+ */
+#define VRALLOC_TRIM_WAIT 1
+
+/**
+ * Give back only what the device has finished with.
+ */
+#define VRALLOC_TRIM_NO_WAIT 2
+
+/**
+ * Keep idle host pages, which are slow to make.
+ */
+#define VRALLOC_TRIM_KEEP_HOST_PAGES 4
+
+/**
+ * Stop before fewer than `keep_bytes` are reserved, rather than after.
+ */
+#define VRALLOC_TRIM_AT_LEAST 8
+
+/**
  * Peaks restart from the current values.
  */
 #define VRALLOC_RESET_PEAKS 1
@@ -94,6 +115,17 @@
  * Drop the pool's contents instead of parking them in host memory.
  */
 #define VRALLOC_SLEEP_DISCARD 1
+
+/**
+ * For vralloc_park: the block is needed after those parked before it, again and again, as a
+ * model's layers are. Otherwise it is needed before them, as activations are.
+ */
+#define VRALLOC_PARK_IN_TURN 1
+
+/**
+ * For vralloc_parked_return: nothing has written to the block, so its copy on the host is valid.
+ */
+#define VRALLOC_PARKED_UNCHANGED 1
 
 /**
  * The live blocks and the request are more than the device has, or nearly so.
@@ -307,13 +339,22 @@ typedef struct {
    */
   uint64_t asleep_bytes;
   /**
-   * All the host pages that are held for overflow and sleep, idle ones included.
+   * All host memory that is held for overflow, sleep and parking, idle or not.
    */
   uint64_t host_bytes;
   /**
    * The pool is asleep, or for a device its default pool.
    */
   bool asleep;
+  /**
+   * A device's parked blocks, wherever they are.
+   */
+  uint64_t parked_bytes;
+  /**
+   * Those of them that have left for the host. They count as neither allocated nor reserved.
+   */
+  uint64_t parked_host_bytes;
+  uint64_t peak_parked_host_bytes;
 } vralloc_stats;
 
 typedef struct {
@@ -396,6 +437,15 @@ typedef struct {
    */
   bool on_pages;
 } vralloc_range;
+
+typedef void *(*vralloc_malloc_hook)(size_t bytes);
+
+typedef void (*vralloc_free_hook)(void *ptr);
+
+/**
+ * A parked block. Handles are never zero, and never reused.
+ */
+typedef uint64_t vralloc_parked;
 
 /**
  * Plain bytes that name an exported block. Copy them to the other process in any way.
@@ -583,8 +633,17 @@ vralloc_status vralloc_allocate_with(vralloc_device device,
 /**
  * Frees a block once the work queued so far on its allocating stream is done. That stream must
  * still exist, or have been detached. Freeing NULL does nothing.
+ *
+ * Like cudaFreeAsync, a free on the legacy stream is a barrier for all streams with default flags.
  */
 vralloc_status vralloc_free(void *ptr);
+
+/**
+ * Like vralloc_free, with the contract of PyTorch's and CuPy's caches. It makes no barrier, and an
+ * ordinary stream is not touched, so it may be gone. A later stream that has its handle may then
+ * get the memory at once, and others get it in a shortage or from VRALLOC_TRIM_WAIT.
+ */
+vralloc_status vralloc_free_cached(void *ptr);
 
 /**
  * Frees a block once the work queued so far on `stream` is done. Order the allocating stream's
@@ -615,7 +674,16 @@ vralloc_status vralloc_block_use(void *ptr, void *stream);
 vralloc_status vralloc_trim(vralloc_device device, size_t keep_bytes);
 
 /**
- * Promises to detach `stream` before destroying it. Its frees then record no event, which is
+ * Like vralloc_trim, with the VRALLOC_TRIM_ flags. Unless `pool` is 0 it trims only that pool, and
+ * `device` is not read.
+ */
+vralloc_status vralloc_trim_with(vralloc_device device,
+                                 vralloc_pool pool,
+                                 size_t keep_bytes,
+                                 uint32_t flags);
+
+/**
+ * Promises to detach `stream` before destroying it. Its frees then seldom record an event, which is
  * several times faster. Attachments are counted. The legacy stream is always attached.
  */
 vralloc_status vralloc_stream_attach(vralloc_device device, void *stream, uint32_t flags);
@@ -720,7 +788,7 @@ vralloc_status vralloc_reporter_add_for_thread(void (*report)(const vralloc_even
                                                uint64_t *token);
 
 /**
- * Removes a reporter, and waits until no other thread is inside it.
+ * Removes a reporter, and waits until no other thread is inside it. So two must not remove each other.
  */
 vralloc_status vralloc_reporter_remove(uint64_t token);
 
@@ -734,7 +802,7 @@ vralloc_status vralloc_pressure_add(void (*relieve)(vralloc_device device, size_
                                     uint64_t *token);
 
 /**
- * Removes a pressure callback, and waits until no other thread is inside it.
+ * Like vralloc_reporter_remove, for a pressure callback.
  */
 vralloc_status vralloc_pressure_remove(uint64_t token);
 
@@ -802,6 +870,11 @@ vralloc_status vralloc_pool_route_stream(vralloc_device device, void *stream, vr
 vralloc_status vralloc_pool_route_thread(vralloc_pool pool, vralloc_pool *previous);
 
 /**
+ * The pool that vralloc_pool_route_thread has given this thread: 0 if none, or if it is released.
+ */
+vralloc_status vralloc_pool_of_thread(vralloc_pool *out);
+
+/**
  * Writes the number of the pool's live blocks, and unless `blocks` is NULL the blocks.
  */
 vralloc_status vralloc_pool_save(vralloc_pool pool,
@@ -863,23 +936,85 @@ vralloc_status vralloc_anchor_add(void *ptr, size_t bytes);
 vralloc_status vralloc_anchor_remove(void *ptr, size_t bytes);
 
 /**
+ * Gives a pair of functions like malloc and free, for a framework that takes no more than those.
+ * They serve `device`, one of the first 32 GPUs, on VRALLOC_NO_STREAM and from any thread. Like
+ * cudaMalloc, `allocate` gives a context to a thread that has none, even for zero bytes. If either
+ * fails, it prints the cause to standard error, and `allocate` returns NULL.
+ */
+vralloc_status vralloc_hooks_get(vralloc_device device,
+                                 vralloc_malloc_hook *allocate,
+                                 vralloc_free_hook *deallocate);
+
+/**
+ * Promises not to touch or free a GPU block until it is asked for. All its uses so far are queued
+ * on `stream`, or ordered before it; that stream must not be capturing. A block that
+ * vralloc_block_use has given to another stream is refused with VRALLOC_UNSUPPORTED.
+ *
+ * If memory is short, the bytes that were requested go to pinned host memory, within the cap of the
+ * option `overflow` if that is set. They may come back at another address, with the usual
+ * alignment. With room, nothing is copied. The calls on a parked block lose nothing if they fail,
+ * and can be repeated.
+ */
+vralloc_status vralloc_park(void *ptr, void *stream, uint32_t flags, vralloc_parked *out);
+
+/**
+ * Ends the handle, and gives an ordinary block, as if it had just been allocated on `stream`. The host
+ * waits for a copy only if `stream` is capturing. Blocks that are needed next start to come back.
+ */
+vralloc_status vralloc_unpark(vralloc_parked parked,
+                              void *stream,
+                              vralloc_block *out);
+
+/**
+ * Like vralloc_unpark, but the handle keeps the block, which stays in place until it is returned.
+ * Do not return one that a graph will use.
+ */
+vralloc_status vralloc_parked_borrow(vralloc_parked parked, void *stream, vralloc_block *out);
+
+/**
+ * Parks a borrowed block again, on the stream that borrowed it or one that is ordered after that.
+ */
+vralloc_status vralloc_parked_return(vralloc_parked parked, void *stream, uint32_t flags);
+
+/**
+ * Says that `stream` will soon need a block out of its order. It is fetched if there is room.
+ */
+vralloc_status vralloc_parked_prefetch(vralloc_parked parked, void *stream);
+
+/**
+ * Frees a block that is parked and not borrowed, wherever it is. Freeing 0 does nothing.
+ */
+vralloc_status vralloc_parked_free(vralloc_parked parked);
+
+/**
  * Lets processes of the same user, in the same network namespace, open a GPU block until it is
  * freed or this process exits. Its memory stays in place meanwhile. Free it only when they have
- * finished with it. The first export starts a thread.
+ * finished with it. `ptr` is its start. The first export starts a thread. Host and pinned memory give
+ * VRALLOC_UNSUPPORTED.
  */
-vralloc_status vralloc_share_export(void *ptr, vralloc_share *out);
+vralloc_status vralloc_share_export(void *ptr,
+                                    vralloc_share *out);
 
 /**
  * Maps an exported block for `device`, which is its GPU or a peer of that. It orders no work and
  * moves no statistic. Opens are counted: undo each with vralloc_share_close, not vralloc_free.
+ *
+ * `device` is as this process numbers it, and its other GPUs can then use the block too. Reopening
+ * in one context gives the same address, and a process's own share gives the block's own.
+ * vralloc_pointer_query does not know the block.
+ *
+ * A freed block or a damaged share gives VRALLOC_INVALID_ARGUMENT. An exporter that has ended,
+ * cannot be reached, is silent for 30 s or has the block asleep gives VRALLOC_INVALID_STATE. Where
+ * the driver cannot export pages it is VRALLOC_DRIVER_ERROR: share from a segments pool there.
  */
 vralloc_status vralloc_share_open(vralloc_device device,
                                   const vralloc_share *share,
                                   vralloc_block *out);
 
 /**
- * Undoes one vralloc_share_open. Before it unmaps anything, it waits for the work that this
- * process has queued on the device. Closing NULL does nothing.
+ * Undoes one vralloc_share_open. Only a mapping's last close waits for the work that this process
+ * has queued on the device and its peers, and the blocks of one plain allocation share a mapping.
+ * Closing NULL does nothing.
  */
 vralloc_status vralloc_share_close(void *ptr);
 
@@ -944,6 +1079,21 @@ static inline vralloc_status vralloc_stream_detach_(vralloc_device device, void 
 static inline vralloc_status vralloc_pool_route_stream_(vralloc_device device, void *stream, vralloc_pool pool) {
   return vralloc_pool_route_stream(device, vralloc_stream_(stream), pool);
 }
+static inline vralloc_status vralloc_park_(void *ptr, void *stream, uint32_t flags, vralloc_parked *out) {
+  return vralloc_park(ptr, vralloc_stream_(stream), flags, out);
+}
+static inline vralloc_status vralloc_unpark_(vralloc_parked parked, void *stream, vralloc_block *out) {
+  return vralloc_unpark(parked, vralloc_stream_(stream), out);
+}
+static inline vralloc_status vralloc_parked_borrow_(vralloc_parked parked, void *stream, vralloc_block *out) {
+  return vralloc_parked_borrow(parked, vralloc_stream_(stream), out);
+}
+static inline vralloc_status vralloc_parked_return_(vralloc_parked parked, void *stream, uint32_t flags) {
+  return vralloc_parked_return(parked, vralloc_stream_(stream), flags);
+}
+static inline vralloc_status vralloc_parked_prefetch_(vralloc_parked parked, void *stream) {
+  return vralloc_parked_prefetch(parked, vralloc_stream_(stream));
+}
 #define vralloc_allocate vralloc_allocate_
 #define vralloc_allocate_with vralloc_allocate_with_
 #define vralloc_free_on vralloc_free_on_
@@ -951,4 +1101,9 @@ static inline vralloc_status vralloc_pool_route_stream_(vralloc_device device, v
 #define vralloc_stream_attach vralloc_stream_attach_
 #define vralloc_stream_detach vralloc_stream_detach_
 #define vralloc_pool_route_stream vralloc_pool_route_stream_
+#define vralloc_park vralloc_park_
+#define vralloc_unpark vralloc_unpark_
+#define vralloc_parked_borrow vralloc_parked_borrow_
+#define vralloc_parked_return vralloc_parked_return_
+#define vralloc_parked_prefetch vralloc_parked_prefetch_
 #endif

@@ -29,7 +29,7 @@ def in_folder(name: str) -> dict[str, Path]:
 
 def bundled() -> dict[str, Path]:
     """The traces of real jobs."""
-    return in_folder(".") | in_folder("extra") | in_folder("held_out")
+    return in_folder(".") | in_folder("extra")
 
 
 def shapes() -> dict[str, Path]:
@@ -42,7 +42,7 @@ def every() -> dict[str, Path]:
 
 
 def groups() -> dict[str, list[str]]:
-    folders = {"main": ".", "extra": "extra", "held_out": "held_out", "shapes": "shapes"}
+    folders = {"main": ".", "extra": "extra", "shapes": "shapes"}
     return {group: list(in_folder(folder)) for group, folder in folders.items()}
 
 

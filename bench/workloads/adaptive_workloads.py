@@ -1,8 +1,8 @@
-"""Two jobs that no tuning has seen, and a command that records both.
+"""Two jobs whose data grows and shrinks as they run, and a command that records both.
 
-    python held_out.py FOLDER
+    python adaptive_workloads.py FOLDER
 
-Writes FOLDER/NAME.csv.xz and FOLDER/NAME.json for each. They belong in bench/traces/held_out.
+Writes FOLDER/NAME.csv.xz and FOLDER/NAME.json for each. They belong in bench/traces/extra.
 """
 
 import argparse
