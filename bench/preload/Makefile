@@ -3,7 +3,7 @@ OUT = ../../build/preload
 NVCC ?= nvcc
 NVCCFLAGS ?= -O2 -arch=native
 
-all: $(OUT)/pair $(OUT)/thrust_loop
+all: $(OUT)/pair $(OUT)/threads $(OUT)/thrust_loop
 
 $(OUT)/%: %.cu
 	mkdir -p $(OUT)

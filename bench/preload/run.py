@@ -10,7 +10,7 @@ import subprocess
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-PROGRAMS = ["pair", "thrust_loop"]
+PROGRAMS = ["pair", "threads", "thrust_loop"]
 
 
 def measure(command: list[str]) -> tuple[dict[str, float], str]:
@@ -38,7 +38,7 @@ def main() -> None:
             raise SystemExit(f"{program}: the outputs differ")
         for title in runs[0][0]:
             plain, preloaded = (statistics.median(times[title] for times, _ in runs[first::2]) for first in (0, 1))
-            print(f"| {title} | {plain:,.2f} | {preloaded:,.2f} | {plain / preloaded:.2f}× |")
+            print(f"| {title} | {plain:,.2f} | {preloaded:,.3f} | {plain / preloaded:,.1f}× |")
 
 
 if __name__ == "__main__":

@@ -116,6 +116,20 @@ def test_the_limit_of_the_environment():
     )
 
 
+@pytest.mark.parametrize("allocator", ["cupy", "vralloc"])
+def test_a_free_on_the_null_stream_puts_no_stream_behind_another(pool, allocator):
+    allocate = pool.malloc if allocator == "vralloc" else cupy.cuda.MemoryPool().malloc
+    freed, of_slow, of_idle = allocate(MIB), allocate(ordering.SIZE), allocate(ordering.SIZE)
+    slow, idle = cupy.cuda.Stream(), cupy.cuda.Stream()
+    for _ in range(7):
+        ordering.fill_late(of_slow.ptr, slow.ptr, 1)
+    del freed
+    ordering.fill(of_idle.ptr, idle.ptr, 2)
+    idle.synchronize()
+    assert not slow.done
+    slow.synchronize()
+
+
 def test_the_null_stream_is_each_threads_own_with_per_thread_default_streams():
     run_with_cupy(
         """

@@ -25,6 +25,7 @@ enum {
   MAX_DEVICES = 1024,
   COUNTING_UNIT = 512, /* CuPy's pool counts each array in multiples of this. */
   OVER_LIMIT = -1,     /* A status of our own, beside those of vralloc.h */
+  LEGACY_STREAM = 1,   /* CuPy's spelling of the null stream */
 };
 
 /* CuPy's share of a device. It is counted here because vralloc's figures cover every framework. */
@@ -101,7 +102,7 @@ static void report_failed_free(vralloc_status status) {
 
 static void give_back(const struct block *block) {
   /* Holding an ExternalStream does not keep its handle alive, and CuPy's own free is no barrier on the null stream. */
-  bool may_touch_stream = block->handle && !is_external(block->stream);
+  bool may_touch_stream = (uintptr_t)block->handle > LEGACY_STREAM && !is_external(block->stream);
   PyThreadState *thread = PyEval_SaveThread();
   vralloc_status status = (may_touch_stream ? links.free : links.free_cached)(block->ptr);
   PyEval_RestoreThread(thread);
