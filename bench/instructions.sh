@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Usage: instructions.sh [TRACE...]
 # Counts the library's instructions for an allocation and its free in a warm replay, with Valgrind on
-# the stand-in driver. The kinds are a stream attached as under PyTorch, an ordinary one, and a pool
+# the stand-in driver. The kinds are a stream that announces its captures, an ordinary one, and a pool
 # for graphs, which is what a MemPool is.
 set -euo pipefail
 cd "$(dirname "$0")/.."
