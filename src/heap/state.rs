@@ -211,7 +211,7 @@ impl Heap {
         let Need { class, hole_len, .. } = need;
         let hole = match self.strategy.reuse() {
             Reuse::Split => self.ranges.good_fit(class, hole_len).filter(|&hole| {
-                !(self.strategy.spares(self.ranges[hole].len, hole_len)
+                !(self.strategy.protects(self.ranges[hole].len, hole_len)
                     && self.ranges.is_whole_run(hole))
             }),
             Reuse::Whole => self.ranges.whole_fit(class, hole_len),

@@ -199,10 +199,12 @@ mod tests {
     #[test]
     fn pages_cover_what_is_missing_and_are_large_under_large_blocks() {
         for missing in (1..400).map(|granules| granules * GRANULE) {
-            let sizes = PageRequest { missing, is_tight: true, ..USUAL }.sizes();
+            let mut sizes = PageRequest { missing, is_tight: true, ..USUAL }.sizes();
             assert_eq!(sizes.iter().sum::<u64>(), missing);
-            let mut but_the_last = sizes.iter().rev().skip(1);
-            assert!(but_the_last.all(|&size| size >= FULL_SPEED_PAGE));
+            if missing + GRANULE >= USUAL.block_len {
+                assert_eq!(sizes.pop(), Some(GRANULE), "what it shares with the next block");
+            }
+            assert!(sizes.iter().all(|&size| size >= FULL_SPEED_PAGE.min(missing)));
         }
     }
 

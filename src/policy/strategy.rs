@@ -99,7 +99,7 @@ impl Strategy {
     }
 
     /// Whether a block that needs `len` leaves alone an idle extent of `extent_len`, if it can.
-    pub fn spares(&self, extent_len: u64, len: u64) -> bool {
+    pub fn protects(&self, extent_len: u64, len: u64) -> bool {
         !self.has_pages() && extent_len > PROTECTED_SEGMENT.max(8 * len)
     }
 

@@ -109,3 +109,30 @@ impl Lease {
         (self.room, self.granted, self.is_granted) = (least, least, true);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::policy::tuning::CALLS_FOR_OWN_LEDGER;
+
+    #[test]
+    fn room_that_passes_between_leases_passes_between_their_ledgers_too() {
+        let account = Arc::default();
+        let [(mut lender, mut its_member), (mut borrower, mut member)] = [0, 1].map(|heap| {
+            let (mut lease, mut member) =
+                (Lease::default(), Member::new(Arc::clone(&account), heap));
+            (0..=CALLS_FOR_OWN_LEDGER).for_each(|_| member.deactivate(SizeClass::Small, 0));
+            lease.renew([&mut member].into_iter());
+            (lease, member)
+        });
+        lender.free(SizeClass::Small, 500, 512);
+        assert!(!borrower.allocate(SizeClass::Small, 500, 512));
+        assert!(borrower.borrow_from(&mut lender));
+        for (lease, member) in [(&mut borrower, &mut member), (&mut lender, &mut its_member)] {
+            assert!(lease.end([&mut *member].into_iter()));
+            assert_eq!(member.own_room(), Some([[0; 3]; SHARES]));
+        }
+    }
+}
